@@ -1,0 +1,119 @@
+"""Text to ids, by the fastest library that gives transformers' ids. Both release the GIL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import fastokens
+import tokenizers
+
+PROBES = (
+    "Hello, world! It's 12345.67 o'clock; we'LL see.",
+    "  two  spaces\n\n\tand a tab \r\n ",
+    "철수라는 你好世界 こんにちは Привет مرحبا नमस्ते 🫠👩‍👩‍👧",
+    "Zu\u0308rich Zürich ﬁne Ａ \u00a0\u2028\ufffd",
+    "def f(x):\n    return {'a': x**2}  # ok\n",
+    "",
+)
+"""Texts on which the fast encoder must agree with the reference before it is used."""
+
+# A chat history is encoded again at each turn. fastokens keeps the ids of the text between added
+# tokens, so that only new messages cost anything.
+_SEGMENT_CACHE_BYTES = 32 << 20
+
+
+class Encoding(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+    def __len__(self) -> int: ...
+
+
+class Encoder(Protocol):
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding: ...
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text that follows an added token, and recognize no added token in it."""
+
+
+class ReferenceEncoder:
+    """The `tokenizers` library, which is what transformers runs."""
+
+    _ANCHOR = "\U0010fffe\U0010ffff"
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        # The same model, shared and not copied, with one added token to stand before the text:
+        # some pre-tokenizers put a space at the very start of their input.
+        self._plain = tokenizers.Tokenizer(backend.model)
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+        self._plain.add_special_tokens([self._ANCHOR])
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        encodings: list[Encoding] = self._backend.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return encodings[0]
+
+    def encode_plain(self, text: str) -> list[int]:
+        if self._ANCHOR in text:
+            raise ValueError("The text holds U+10FFFE U+10FFFF, which are not characters")
+        (encoding,) = self._plain.encode_batch_fast([self._ANCHOR + text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        return ids[1:]
+
+
+class FastEncoder:
+    def __init__(self, definition: str) -> None:
+        self._backend = fastokens.Tokenizer.from_json_str(definition)
+        self._backend.enable_segment_cache(_SEGMENT_CACHE_BYTES)
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        encoding: Encoding = self._backend.encode(text, add_special_tokens)
+        return encoding
+
+    def encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode_ordinary(text).ids
+        return ids
+
+
+class GappedEncoder:
+    """For a vocabulary that lacks some bytes, as SmolLM2's lacks U+0004.
+
+    The reference drops such a byte, where the fast encoder refuses the text.
+    """
+
+    def __init__(self, fast: Encoder, reference: Encoder) -> None:
+        self._fast = fast
+        self._reference = reference
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        try:
+            return self._fast.encode(text, add_special_tokens)
+        except ValueError:
+            return self._reference.encode(text, add_special_tokens)
+
+    def encode_plain(self, text: str) -> list[int]:
+        try:
+            return self._fast.encode_plain(text)
+        except ValueError:
+            return self._reference.encode_plain(text)
+
+
+def choose_encoder(backend: Any, added: Sequence[str], *, has_every_byte: bool) -> Encoder:
+    """The fast encoder if it loads this tokenizer and agrees on every probe, else the reference."""
+    reference = ReferenceEncoder(backend)
+    probes = [*PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in added[-300:])]
+    try:
+        fast = FastEncoder(backend.to_str())
+        if not all(
+            fast.encode(text, special).ids == reference.encode(text, special).ids
+            for text in probes
+            for special in (True, False)
+        ) or any(fast.encode_plain(text) != reference.encode_plain(text) for text in PROBES):
+            return reference
+    except ValueError:
+        return reference
+    return fast if has_every_byte else GappedEncoder(fast, reference)

@@ -1,0 +1,95 @@
+"""Ids in, text out, one id at a time.
+
+One rule explains it all: a stream's text is its tokens' bytes, joined and decoded as UTF-8 with
+replacement. The state is at most three bytes of an unfinished character, plus any text that could
+still become a stop string, so the work for a token does not depend on what came before.
+"""
+
+from __future__ import annotations
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+from detok.stops import StopMatcher
+from detok.table import View
+
+
+class Stream:
+    """Made by `Tokenizer.stream`."""
+
+    __slots__ = ("_opening", "_pending", "_ready", "_stops", "_unarmed", "_view", "stopped")
+
+    def __init__(
+        self, view: View, prompt_ids: Sequence[int], stop: Sequence[str], min_tokens: int
+    ) -> None:
+        self._view = view
+        self._pending = _unfinished_bytes(view, prompt_ids)
+        self._opening = None
+        if view.table.opening and not _has_ordinary_token(view, prompt_ids):
+            self._opening = view.table.opening
+        self._stops = StopMatcher(stop) if stop else None
+        self._unarmed = min_tokens
+        self._ready = view.unready
+        self.stopped: str | None = None
+        """The stop string that matched. Once it is set, the stream gives no more text."""
+
+    def push(self, token_id: int) -> str:
+        """Take one id and return the text that became certain, which is often ""."""
+        # The usual token costs one list lookup: a stream with any state to consult points
+        # `_ready` at a list of None rather than test that state here.
+        try:
+            text = self._ready[token_id]
+        except IndexError:
+            text = None
+        if text is None or token_id < 0:
+            return self._push_with_state(token_id)
+        return text
+
+    def flush(self) -> str:
+        """End the stream and return what was held back. A cut character gives one U+FFFD."""
+        if self.stopped is not None:
+            return ""
+        text, self._pending = self._pending.decode(errors="replace"), b""
+        if self._stops is None:
+            return text
+        text = self._stops.feed(text, self._unarmed < 0) + self._stops.flush()
+        self.stopped = self._stops.matched
+        return text
+
+    def _push_with_state(self, token_id: int) -> str:
+        view = self._view
+        text = view.ready[token_id] if 0 <= token_id < len(view.ready) else None
+        if text is None or self._pending or self._opening:
+            data = view.bytes_of(token_id)
+            if self._opening and data:
+                data, self._opening = self._opening(token_id), None
+            data = self._pending + data
+            text, used = utf_8_decode(data, "replace", False)
+            self._pending = data[used:]
+
+        stops = self._stops
+        if stops is None:
+            self._ready = view.unready if self._pending or self._opening else view.ready
+            return text
+        if self.stopped is not None:
+            return ""
+        self._unarmed -= 1
+        text = stops.feed(text, self._unarmed < 0)
+        self.stopped = stops.matched
+        return text
+
+
+def _unfinished_bytes(view: View, prompt_ids: Sequence[int]) -> bytes:
+    """The start of a character that the prompt leaves open. It belongs to the output."""
+    tail = b""
+    for token_id in reversed(prompt_ids):
+        tail = view.bytes_of(token_id) + tail
+        if len(tail) >= 3:
+            break
+    tail = tail[-3:]
+    return tail[utf_8_decode(tail, "replace", False)[1] :]
+
+
+def _has_ordinary_token(view: View, prompt_ids: Sequence[int]) -> bool:
+    special = view.table.special
+    return any(token_id not in special and view.bytes_of(token_id) for token_id in prompt_ids)

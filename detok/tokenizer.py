@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from detok.encoders import choose_encoder
+from detok.stream import Stream
+from detok.table import UnsupportedTokenizerError, View, build_table
+
+_UTF8_BYTES = {*range(0xC0), *range(0xC2, 0xF5)}
+
+
+class Tokenizer:
+    """A model's tokenizer. Threads may share one; a `Stream` belongs to one output."""
+
+    def __init__(self, source: Any) -> None:
+        """Wrap a tokenizer that transformers has loaded."""
+        backend = getattr(source, "backend_tokenizer", None)
+        if backend is None:
+            raise UnsupportedTokenizerError(
+                f"{type(source).__name__} is not backed by the tokenizers library."
+            )
+        backend.no_truncation()
+        backend.no_padding()
+        added = backend.get_added_tokens_decoder()
+
+        self.added_tokens: dict[str, int] = {added[i].content: i for i in sorted(added)}
+        """The id of each added token, special or not, by its spelling."""
+        self.named_tokens: dict[str, str] = {
+            name: str(token) for name, token in source.special_tokens_map.items()
+        }
+        """`bos_token`, `eos_token` and the like, as a chat template sees them."""
+        self.bos_id: int | None = source.bos_token_id
+        self.eos_id: int | None = source.eos_token_id
+        self.chat_template: str | dict[str, str] | None = source.chat_template
+        self.response_template: dict[str, Any] | None = source.response_template
+
+        table = build_table(
+            backend.decoder and json.loads(backend.decoder.__getstate__()),
+            backend.get_vocab(with_added_tokens=False),
+            {token_id: token.content for token_id, token in added.items()},
+            {token_id for token_id, token in added.items() if token.special},
+        )
+        self.special_ids = table.special
+        self.vocab_size = len(table.data)
+        self.longest_token_bytes = max(map(len, table.data))
+        self._whole = View.of(table)
+        self._views = {frozenset[int](): self._whole.skipping(table.special)}
+        self.byte_ids = {data[0]: i for i, data in enumerate(table.data) if len(data) == 1}
+        """An id for each byte value that has a token to itself."""
+        self._encoder = choose_encoder(
+            backend, list(self.added_tokens), has_every_byte=self.byte_ids.keys() >= _UTF8_BYTES
+        )
+
+    @classmethod
+    def load(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Tokenizer:
+        """Load from the Hugging Face Hub or a folder. `options` go to `AutoTokenizer`."""
+        from transformers import AutoTokenizer  # A second to import, so only when it is needed.
+
+        # transformers prefers mistral-common when it is installed, which has no decoder to read.
+        options = {"mistral_format": False, "trust_remote_code": False} | options
+        return cls(AutoTokenizer.from_pretrained(os.fspath(name_or_folder), **options))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that transformers gives. A special token spelled in `text` becomes its id."""
+        return self._encoder.encode(text, add_special_tokens).ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text from between two added tokens, taking no part of it for an added token."""
+        return self._encoder.encode_plain(text)
+
+    def count(self, text: str, *, add_special_tokens: bool = True) -> int:
+        """`len(encode(text))`, without building tokens or offsets."""
+        return len(self._encoder.encode(text, add_special_tokens))
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text that a stream with no prompt gives for these ids."""
+        stream = self.stream(skip_special_tokens=skip_special_tokens)
+        return "".join(map(stream.push, token_ids)) + stream.flush()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes of one id, which may be part of a character. Empty past the vocabulary."""
+        return self._whole.bytes_of(token_id)
+
+    def stream(
+        self,
+        prompt_ids: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool = True,
+        stop: str | Sequence[str] = (),
+        min_tokens: int = 0,
+        keep: Collection[int] = (),
+    ) -> Stream:
+        """Start decoding the output that follows `prompt_ids`.
+
+        A `stop` string counts only if a token after the first `min_tokens` completes it. Special
+        tokens in `keep` are shown even when the others are skipped.
+
+        >>> stream = tokenizer.stream(prompt_ids, stop=["END"])
+        >>> text = "".join(map(stream.push, output_ids)) + stream.flush()
+        """
+        view = self._skipping_all_but(frozenset(keep)) if skip_special_tokens else self._whole
+        stops = [stop] if isinstance(stop, str) else stop
+        return Stream(view, prompt_ids, stops, min_tokens)
+
+    def _skipping_all_but(self, keep: frozenset[int]) -> View:
+        if keep not in self._views:
+            self._views[keep] = self._whole.skipping(self.special_ids - keep)
+        return self._views[keep]
