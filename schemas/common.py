@@ -1,0 +1,163 @@
+"""What the requests of every route share, and the error that every route gives."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+MAX_FIELDS = 256
+MAX_N = 128
+MAX_PROMPTS = 2048
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 120  # vLLM takes 128, and the model's EOS ids are added to these.
+MAX_BIASES = 1024
+MAX_SCHEMA_BYTES = 1 << 20
+MAX_TOP_LOGPROBS = 128
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+FieldName = Literal["token_ids", "text", "logprobs", "bytes"]
+Fields = Annotated[list[FieldName], Field(min_length=1, max_length=16)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
+
+
+def shape_of(value: Any) -> str:
+    """Name a JSON value's shape, so that a union reports the errors of one branch only.
+
+    The brackets keep these names apart from fields in an error's location.
+    """
+    if isinstance(value, list):
+        return "<list>" if not value else f"<list of {shape_of(value[0])}>"
+    return "<object>" if isinstance(value, dict) else "<text>" if isinstance(value, str) else "<id>"
+
+
+def text_or_list(expected: str) -> Discriminator:
+    return Discriminator(
+        lambda value: "<list>" if isinstance(value, list) else shape_of(value),
+        custom_error_type="shape",
+        custom_error_message=f"Input should be {expected}",
+    )
+
+
+Prompt = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[TokenIds, Tag("<list>")],
+    text_or_list("a string or a list of token ids"),
+]
+
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_StopList = Annotated[list[_Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[
+    _StopList,
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str) else value,
+        json_schema_input_type=_Stop | _StopList,
+    ),
+]
+
+
+class Schema(BaseModel):
+    """An unknown field is an error, and null means absent."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if len(value) > MAX_FIELDS:  # Or each would cost an error of its own.
+            raise ValueError(f"An object may have at most {MAX_FIELDS} fields")
+        if None in value.values():
+            return {key: item for key, item in value.items() if item is not None}
+        return value
+
+
+class JsonSchema(Schema):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> ResponseFormat:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('json_schema must be given if, and only if, type is "json_schema"')
+        return self
+
+
+class SamplerOptions(Schema):
+    """What an engine's sampler reads. An absent value comes from the model's generation config."""
+
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    """Output is also cut where the context ends."""
+    min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """EOS, stop ids and stop strings do not end the output within this many tokens."""
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] = []
+    ignore_eos: bool = False
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    """0 or -1 turns it off."""
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    """Choice `i` of a prompt samples with `seed + i`."""
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    logit_bias: Annotated[
+        dict[
+            Annotated[str, Field(pattern=r"^[0-9]{1,9}$")],
+            Annotated[float, Field(ge=-100, le=100)],
+        ],
+        Field(max_length=MAX_BIASES),
+    ] = {}
+    """Added to the logits, by token id."""
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """Requests share cached prefixes only with requests that have the same salt."""
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    """Lower goes first, on a vLLM that schedules by priority."""
+    model: Annotated[str, Field(max_length=1024)] | None = None
+
+
+class GenerationOptions(SamplerOptions):
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    stop: Stops = []
+    """Strings that end the output. They are left out of its text."""
+    response_format: ResponseFormat | None = None
+    skip_special_tokens: bool = True
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail

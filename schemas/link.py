@@ -1,0 +1,29 @@
+"""What an engine checks in a request that a gateway sends over the link."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from schemas.common import MAX_SCHEMA_BYTES, SamplerOptions, Schema, TokenIds, TopLogprobs
+
+TRACEPARENT = r"^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
+
+
+class SchemaGrammar(Schema):
+    text: Annotated[str, Field(alias="json", max_length=MAX_SCHEMA_BYTES)]
+
+
+class ObjectGrammar(Schema):
+    json_object: Literal[True]
+
+
+class LinkRequest(SamplerOptions):
+    id: Annotated[str, Field(max_length=128)]
+    prompt: TokenIds
+    stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = []
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    structured_outputs: SchemaGrammar | ObjectGrammar | None = None
+    traceparent: Annotated[str, Field(pattern=TRACEPARENT)] | None = None

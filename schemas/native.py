@@ -1,0 +1,64 @@
+"""`POST /v1/generate`."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, ConfigDict
+
+from schemas.common import (
+    Fields,
+    FinishReason,
+    GenerationOptions,
+    Prompt,
+    TokenIds,
+    TopLogprobs,
+    Usage,
+)
+
+
+class GenerateRequest(GenerationOptions):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"prompt": "The capital of France is", "max_tokens": 16},
+                {"prompt": [504, 3575, 282], "fields": ["token_ids"], "max_tokens": 16},
+            ]
+        }
+    )
+
+    prompt: Prompt
+    """Text, or token ids. Ids reach the engine unchanged."""
+    fields: Fields = ["token_ids", "text"]
+    """What each event carries."""
+    stream: bool = True
+    add_special_tokens: bool = True
+    """For a text prompt. A BOS is never doubled."""
+    top_logprobs: TopLogprobs = 0
+    """Also give this many of the likeliest ids at each position."""
+    resume_from: TokenIds = []
+    """Output ids that the client already has. They count toward `max_tokens`."""
+    resumable: bool = False
+    """Number the events, and keep generating for a while if the connection drops."""
+
+
+class Alternative(BaseModel):
+    token_id: int
+    logprob: float
+
+
+class GenerateEvent(BaseModel, extra="forbid"):
+    """The data of one event, or one choice of a collected reply."""
+
+    index: int
+    token_ids: list[int] | None = None
+    text: str | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[Alternative]] | None = None
+    bytes: list[list[int]] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+class GenerateReply(BaseModel, extra="forbid"):
+    id: str
+    choices: list[GenerateEvent]
+    usage: Usage

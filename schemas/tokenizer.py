@@ -1,0 +1,79 @@
+"""The routes that describe the model and its tokenizer, in vLLM's shapes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from schemas.common import Schema, TokenIds
+from schemas.messages import Messages, TemplateOptions
+
+
+class TokenizeRequest(TemplateOptions):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "철수라는"}]})
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    """True for `prompt`. A chat template writes its own."""
+    count_only: bool = False
+    """Leave `tokens` out."""
+    return_token_strs: bool = False
+    """Add each token's text. Part of a character is written `bytes:\\xNN`."""
+
+    @model_validator(mode="after")
+    def _one_input(self) -> TokenizeRequest:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("Give either prompt or messages")
+        if self.messages and self.add_special_tokens:
+            raise ValueError("add_special_tokens goes with prompt; a chat template writes its own")
+        if self.messages is None and self.model_fields_set & TemplateOptions.model_fields.keys():
+            raise ValueError("Tools and template options go with messages, not with prompt")
+        return self
+
+
+class TokenizeReply(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int] | None = None
+    token_strs: list[str] | None = None
+
+
+class DetokenizeRequest(Schema):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [504, 3575, 282]}]})
+
+    model: str | None = None
+    tokens: TokenIds
+    skip_special_tokens: bool = False
+
+
+class DetokenizeReply(BaseModel):
+    prompt: str
+
+
+class TokenizerInfo(BaseModel):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    vocab_size: int
+    max_model_len: int
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: Literal["tokenwire"] = "tokenwire"
+    root: str
+    parent: str | None
+    """The base model, for a LoRA adapter."""
+    max_model_len: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
