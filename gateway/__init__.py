@@ -1,0 +1,1 @@
+"""The tokenwire server. Its public interface is the command line and HTTP."""

@@ -1,0 +1,1 @@
+"""HTTP: thin routes, the wire formats, and the sinks that write them."""

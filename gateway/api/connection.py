@@ -1,0 +1,93 @@
+"""uvicorn's HTTP connection, with what ASGI does not offer.
+
+The step loop needs a write that never waits, and to know when a client's buffer is full. A reply
+needs to hear of a disconnect without a task of its own. And a client that sends or reads too slowly
+has to be dropped. All use of uvicorn's internals is in this file.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from time import monotonic
+from typing import Any, Protocol, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+SCOPE_KEY = "tokenwire.connection"
+MAX_HEAD_BYTES = 64 << 10
+
+
+class Watcher(Protocol):
+    def on_writable(self) -> None: ...
+
+    def on_disconnect(self) -> None: ...
+
+
+class Connection(HttpToolsProtocol):
+    watcher: Watcher | None = None
+    is_closed = False
+    is_full = False
+    """The client is not taking what we write."""
+
+    _reading_since: float | None = None
+    _head_bytes: int | None = 0
+    _unsent = 0
+    _stuck_since = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._reading_since = monotonic()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.is_closed = True
+        if self.watcher is not None:
+            self.watcher.on_disconnect()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+                return
+            self._head_bytes += len(data)
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        cast(dict[str, Any], self.scope)[SCOPE_KEY] = self
+        self._reading_since = monotonic()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._head_bytes = None
+        # A route that waits for the body gives a 408. The extra second lets it speak first.
+        self._reading_since = monotonic() + 1
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._head_bytes = 0
+        self._reading_since = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.is_full = True
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.is_full = False
+        self._unsent = 0
+        if self.watcher is not None:
+            asyncio.get_running_loop().call_soon(self.watcher.on_writable)
+
+    def write_chunk(self, data: bytes) -> None:
+        """Add to a chunked response that has started."""
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def drop_if_slow(self, now: float, request_timeout: float, reader_timeout: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent or not self._unsent or unsent < self._unsent:
+            self._stuck_since = now
+        self._unsent = unsent
+        since = None if self.pipeline else self._reading_since
+        if now - self._stuck_since > reader_timeout or (since and now - since > request_timeout):
+            self.transport.abort()

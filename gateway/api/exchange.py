@@ -1,0 +1,130 @@
+"""One request and its reply: who asked, what came of it, and the ways to read and answer."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import re
+import secrets
+from collections.abc import Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from starlette.requests import HTTPConnection
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.api.connection import SCOPE_KEY, Connection
+from gateway.errors import ApiError
+from schemas.link import TRACEPARENT
+
+if TYPE_CHECKING:
+    from gateway.state import Gateway
+
+_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_TRACEPARENT = re.compile(TRACEPARENT)
+_encode = msgspec.json.Encoder().encode
+
+
+def to_json(value: Any) -> bytes:
+    """Raw UTF-8, but for three characters at which some clients split lines."""
+    data = _encode(value)
+    if data.isascii():
+        return data
+    return (
+        data.replace(b"\xc2\x85", b"\\u0085")
+        .replace(b"\xe2\x80\xa8", b"\\u2028")
+        .replace(b"\xe2\x80\xa9", b"\\u2029")
+    )
+
+
+def disconnected() -> ApiError:
+    return ApiError(499, "disconnected", "The client left.")
+
+
+class Exchange:
+    __slots__ = (
+        "_receive",
+        "_send",
+        "arrived",
+        "gateway",
+        "headers",
+        "id",
+        "outcome",
+        "owner",
+        "scope",
+        "status",
+        "usage",
+    )
+
+    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+        self.gateway = gateway
+        self.scope = scope
+        self.arrived = monotonic()
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.header(b"x-request-id")
+        self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        self.owner = ""
+        """Stands for the API key."""
+        self.status = 0
+        self.outcome = "ok"
+        self.usage: dict[str, int] = {}
+        self._receive = receive
+        self._send = send
+        scope["tokenwire.exchange"] = self
+
+    @staticmethod
+    def of(request: HTTPConnection) -> Exchange:
+        exchange: Exchange = request.scope["tokenwire.exchange"]
+        return exchange
+
+    @property
+    def connection(self) -> Connection:
+        connection: Connection = self.scope[SCOPE_KEY]
+        return connection
+
+    @property
+    def traceparent(self) -> str | None:
+        value = self.header(b"traceparent")
+        return value if _TRACEPARENT.fullmatch(value) else None
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1")
+
+    async def read_body(self) -> bytes:
+        settings = self.gateway.settings
+        size = int(self.headers.get(b"content-length", 0))
+        chunks: list[bytes] = []
+        received = 0
+        try:
+            async with asyncio.timeout(settings.request_timeout):
+                while max(size, received) <= settings.max_body_bytes:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise disconnected()
+                    chunks.append(message["body"])
+                    received += len(message["body"])
+                    if not message["more_body"] and received <= settings.max_body_bytes:
+                        return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+        except TimeoutError:
+            reason = f"The body did not arrive within {settings.request_timeout:g} seconds."
+            raise ApiError(408, "request_timeout", reason) from None
+        raise ApiError(413, "body_too_large", f"The body is over {settings.max_body_bytes} bytes.")
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+        await self._send(message)
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def end(self, body: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def reply(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        length = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.start(status, length | dict(headers))
+        await self.end(body)

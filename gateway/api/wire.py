@@ -1,0 +1,85 @@
+"""Wire formats turn a generation's updates into bytes. Here are the seam and the native one."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection
+from typing import Any, Protocol
+
+from detok import Tokenizer
+from gateway.api.exchange import to_json
+from gateway.errors import ApiError
+from gateway.generation.job import Update
+
+KEEP_ALIVE = b": keep-alive\n\n"
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",  # nginx holds a stream back under TLS or gzip without it.
+    "transfer-encoding": "chunked",
+}
+
+
+class WireFormat(Protocol):
+    """One reply's format. It gets each update once: by `event`, or merged, by `collected`."""
+
+    def event(self, update: Update) -> bytes:
+        """Empty if there is nothing to say."""
+
+    def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes: ...
+
+    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]: ...
+
+
+def bytes_of(tokenizer: Tokenizer, token_ids: list[int]) -> list[list[int]]:
+    return [list(tokenizer.token_bytes(token_id)) for token_id in token_ids]
+
+
+class NativeFormat:
+    __slots__ = ("_bytes", "_extras", "_ids", "_logprobs", "_text", "_tokenizer", "_top")
+
+    def __init__(self, tokenizer: Tokenizer, fields: Collection[str], top_logprobs: int) -> None:
+        self._tokenizer = tokenizer
+        self._ids = "token_ids" in fields
+        self._text = "text" in fields
+        self._logprobs = "logprobs" in fields
+        self._bytes = "bytes" in fields
+        self._top = top_logprobs > 0
+        self._extras = self._logprobs or self._bytes or self._top
+
+    def event(self, update: Update) -> bytes:
+        if self._ids or self._extras or update.text or update.finish_reason:
+            return b"data: %b\n\n" % to_json(self._choice(update))
+        return b""
+
+    def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
+        if error is not None:
+            return b"event: error\ndata: %b\n\n" % to_json(error.body())
+        return b"event: done\ndata: %b\n\n" % to_json({"usage": usage})
+
+    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
+        choices = list(map(self._choice, updates))
+        return {"id": f"gen-{secrets.token_hex(12)}", "choices": choices, "usage": usage}
+
+    def _choice(self, update: Update) -> dict[str, Any]:
+        choice: dict[str, Any] = {"index": update.index}
+        if self._ids:
+            choice["token_ids"] = update.token_ids
+        if self._text:
+            choice["text"] = update.text
+        if self._extras:
+            scores = update.scores or ()
+            if self._logprobs:
+                choice["logprobs"] = [score.logprob for score in scores]
+            if self._top:
+                choice["top_logprobs"] = [
+                    [{"token_id": token_id, "logprob": logprob} for token_id, logprob in score.top]
+                    for score in scores
+                ]
+            if self._bytes:
+                choice["bytes"] = bytes_of(self._tokenizer, update.token_ids)
+        if update.finish_reason:
+            choice["finish_reason"] = update.finish_reason
+            if update.stop_reason is not None:
+                choice["stop_reason"] = update.stop_reason
+        return choice

@@ -1,0 +1,290 @@
+"""OpenAI's two wire formats. A collected choice is built by the same code as a streamed one."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from detok import Stream, Tokenizer
+from gateway.api.exchange import to_json
+from gateway.api.wire import bytes_of
+from gateway.chat.parsers import Call, Parser, Parts
+from gateway.engines.base import Score
+from gateway.errors import ApiError
+from gateway.generation.job import Job, Update
+from schemas.openai import ChatRequest, CompletionRequest, OpenAIRequest
+
+
+def token_name(data: bytes) -> str:
+    """A token's text. Part of a character has none, and is written as OpenAI writes it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class OpenAIFormat(ABC):
+    _ID: str
+    _CHUNK: str
+    _WHOLE: str
+
+    def __init__(self, request: OpenAIRequest, job: Job, tokenizer: Tokenizer, model: str) -> None:
+        self._job = job
+        self._tokenizer = tokenizer
+        self._envelope = {
+            "id": f"{self._ID}-{secrets.token_hex(12)}",
+            "object": self._CHUNK,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._head = b'data: %b,"choices":[' % to_json(self._envelope)[:-1]
+        options = request.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and self._final_usage and options.continuous_usage_stats)
+        self._sent = 0
+        self._prompt_ids = request.return_token_ids
+        self._ids = request.return_token_ids or "token_ids" in request.fields
+        self._text = "text" in request.fields
+        self._bytes = "bytes" in request.fields
+        self._ids_as_names = request.return_tokens_as_token_ids
+        self._unopened = set(range(len(job.requests)))
+
+    def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
+        last = b""
+        if error is not None:  # With no event name: the one form that every SDK raises on.
+            last = b"data: %b\n\n" % to_json(error.body())
+        elif self._final_usage:
+            last = b'%b],"usage":%b}\n\n' % (self._head, to_json(usage))
+        return last + b"data: [DONE]\n\n"
+
+    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
+        choices = list(map(self._whole_choice, updates))
+        return self._envelope | {"object": self._WHOLE, "choices": choices, "usage": usage}
+
+    @abstractmethod
+    def _whole_choice(self, update: Update) -> dict[str, Any]: ...
+
+    def _chunk(self, choice: dict[str, Any], new_ids: int, more: bytes = b"") -> bytes:
+        if self._running_usage:
+            self._sent += new_ids
+            prompt = self._job.prompt_tokens
+            more += b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}' % (
+                (prompt, self._sent, prompt + self._sent)
+            )
+        return b"%b%b]%b}\n\n" % (self._head, to_json(choice), more)
+
+    def _add_extras(self, choice: dict[str, Any], update: Update) -> None:
+        if self._ids:
+            choice["token_ids"] = update.token_ids
+        if self._bytes:
+            choice["bytes"] = bytes_of(self._tokenizer, update.token_ids)
+        if update.finish_reason:
+            choice["stop_reason"] = update.stop_reason
+
+    def _name(self, token_id: int) -> str:
+        if self._ids_as_names:
+            return f"token_id:{token_id}"
+        return token_name(self._tokenizer.token_bytes(token_id))
+
+
+class CompletionFormat(OpenAIFormat):
+    _ID = "cmpl"
+    _CHUNK = _WHOLE = "text_completion"
+
+    def __init__(
+        self,
+        request: CompletionRequest,
+        job: Job,
+        tokenizer: Tokenizer,
+        model: str,
+        prompts: Sequence[str | list[int]],
+    ) -> None:
+        super().__init__(request, job, tokenizer, model)
+        self._request = request
+        self._prompts = prompts
+        self._offsets: dict[int, tuple[Stream, int]] = {}
+        """For each choice, a decoder that finds where each token's text starts, and its place."""
+
+    def event(self, update: Update) -> bytes:
+        return self._chunk(self._whole_choice(update), len(update.token_ids))
+
+    def _whole_choice(self, update: Update) -> dict[str, Any]:
+        choice = {
+            "index": update.index,
+            "text": update.text if self._text else "",
+            "logprobs": None,
+            "finish_reason": update.finish_reason,
+        }
+        self._add_extras(choice, update)
+        if self._unopened and update.index in self._unopened:
+            self._unopened.remove(update.index)
+            self._open(choice, update)
+        elif update.scores is not None:
+            choice["logprobs"] = self._logprobs(update.index, update.token_ids, update.scores)
+        return choice
+
+    def _open(self, choice: dict[str, Any], update: Update) -> None:
+        index, request = update.index, self._request
+        prompt = self._job.requests[index].prompt
+        if self._prompt_ids:
+            choice["prompt_token_ids"] = prompt
+        skip = request.skip_special_tokens
+        if request.echo and self._text:
+            given = self._prompts[index // request.n]
+            if not isinstance(given, str):
+                # No flush: a character that the prompt leaves open comes with the output.
+                given = "".join(map(self._tokenizer.stream(skip_special_tokens=skip).push, given))
+            choice["text"] = given + update.text
+        if update.scores is None:
+            return
+        echoed = prompt if request.echo else []
+        self._offsets[index] = (
+            self._tokenizer.stream(() if echoed else prompt, skip_special_tokens=skip),
+            0,
+        )
+        scores = [None, *(update.prompt_scores or ())] if echoed else []
+        choice["logprobs"] = self._logprobs(
+            index, echoed + update.token_ids, [*scores, *update.scores]
+        )
+
+    def _logprobs(
+        self, index: int, ids: list[int], scores: Sequence[Score | None]
+    ) -> dict[str, Any]:
+        stream, offset = self._offsets[index]
+        names, logprobs, tops, offsets = [], [], [], []
+        for token_id, score in zip(ids, scores, strict=True):
+            name = self._name(token_id)
+            top: dict[str, float] | None = None
+            if score is not None:
+                top = {}
+                for other, logprob in score.top:  # Two ids can share a text. The likelier keeps it.
+                    top.setdefault(name if other == token_id else self._name(other), logprob)
+                top.setdefault(name, score.logprob)
+            names.append(name)
+            logprobs.append(score.logprob if score else None)
+            tops.append(top)
+            offsets.append(offset)
+            offset += len(stream.push(token_id))
+        self._offsets[index] = (stream, offset)
+        return {
+            "tokens": names,
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+
+class ChatFormat(OpenAIFormat):
+    _ID = "chatcmpl"
+    _CHUNK = "chat.completion.chunk"
+    _WHOLE = "chat.completion"
+
+    def __init__(
+        self,
+        request: ChatRequest,
+        job: Job,
+        tokenizer: Tokenizer,
+        model: str,
+        parsers: list[Parser] | None,
+    ) -> None:
+        super().__init__(request, job, tokenizer, model)
+        self._parsers = parsers
+        self._shows_logprobs = request.logprobs or "logprobs" in request.fields
+        self._says_every_id = self._ids or self._bytes or self._shows_logprobs or not self._text
+        self._calls = [0] * request.n
+
+    def event(self, update: Update) -> bytes:
+        if self._parsers is None:  # The usual case, which needs no `Parts`.
+            delta: dict[str, Any] = {"content": update.text if self._text else ""}
+        else:
+            delta = self._delta(update, self._parsers[update.index], numbered=True)
+        opening = self._open(update.index) if self._unopened else b""
+        if not (self._says_every_id or update.finish_reason or any(delta.values())):
+            self._sent += len(update.token_ids)
+            return opening
+        return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
+
+    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
+        reply = super().collected(updates, usage)
+        if self._prompt_ids:
+            reply["prompt_token_ids"] = self._job.requests[0].prompt
+        return reply
+
+    def _whole_choice(self, update: Update) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
+        if self._parsers is not None:
+            parsed = self._delta(update, self._parsers[update.index], numbered=False)
+            message |= ({"content": None} if parsed else {}) | parsed
+        elif self._text:
+            message["content"] = update.text
+        return self._choice(update, "message", message)
+
+    def _open(self, index: int) -> bytes:
+        if index not in self._unopened:
+            return b""
+        more = b""
+        if self._prompt_ids and len(self._unopened) == len(self._calls):
+            more = b',"prompt_token_ids":%b' % to_json(self._job.requests[0].prompt)
+        self._unopened.remove(index)
+        delta = {"role": "assistant", "content": ""}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._chunk(choice, 0, more)
+
+    def _delta(self, update: Update, parser: Parser, *, numbered: bool) -> dict[str, Any]:
+        parts = self._parse(update, parser)
+        delta: dict[str, Any] = {}
+        if not self._text:
+            return delta
+        if parts.content:
+            delta["content"] = parts.content
+        if parts.reasoning:  # vLLM's name for it, and the one that DeepSeek's clients read.
+            delta["reasoning"] = delta["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            calls = enumerate(parts.calls, self._calls[update.index])
+            delta["tool_calls"] = [({"index": i} if numbered else {}) | _call(c) for i, c in calls]
+            self._calls[update.index] += len(parts.calls)
+        return delta
+
+    def _parse(self, update: Update, parser: Parser) -> Parts:
+        if update.finish_reason is None:
+            return parser.feed(update.text)
+        return parser.finish(update.text, is_whole=_model_ended(update))
+
+    def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:
+        choice = {"index": update.index, key: value, "logprobs": None, "finish_reason": None}
+        if self._shows_logprobs:
+            scored = zip(update.token_ids, update.scores or (), strict=True)
+            choice["logprobs"] = {
+                "content": [self._entry(*pair) for pair in scored],
+                "refusal": None,
+            }
+        if update.finish_reason:
+            choice["finish_reason"] = self.finish_reason(update)
+        self._add_extras(choice, update)
+        return choice
+
+    def finish_reason(self, update: Update) -> str | None:
+        called = update.finish_reason == "stop" and self._calls[update.index]
+        return "tool_calls" if called else update.finish_reason
+
+    def _entry(self, token_id: int, score: Score) -> dict[str, Any]:
+        entry = self._scored(token_id, score.logprob)
+        entry["top_logprobs"] = [self._scored(*alternative) for alternative in score.top]
+        return entry
+
+    def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.token_bytes(token_id)
+        name = self._name(token_id) if self._ids_as_names else token_name(data)
+        return {"token": name, "logprob": logprob, "bytes": list(data)}
+
+
+def _model_ended(update: Update) -> bool:
+    return update.finish_reason == "stop" and not isinstance(update.stop_reason, str)
+
+
+def _call(call: Call) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from gateway.api.exchange import Exchange, to_json
+from gateway.api.guard import Guard
+from gateway.api.routes import conversations, link, model, native, openai, operations
+from gateway.errors import ApiError
+from gateway.state import Gateway
+
+_SUMMARY = "Give a prompt as text or token ids, and stream back ids, text or both."
+_EXPOSED = [
+    "location",
+    "retry-after",
+    "x-request-id",
+    "x-conversation-turn",
+    "x-conversation-reason",
+]
+
+
+class App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}, {}]
+        return document
+
+
+def make_app(gateway: Gateway) -> FastAPI:
+    app = App(
+        title="tokenwire",
+        summary=_SUMMARY,
+        version=metadata.version("tokenwire"),
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    for module in (native, openai, conversations, model, operations, link):
+        app.include_router(module.router)
+    app.add_middleware(Guard, gateway=gateway)
+    if origins := gateway.settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED,
+        )
+    return app
+
+
+async def _no_such_route(request: Request, caught: HTTPException) -> Response:
+    code = "method_not_allowed" if caught.status_code == 405 else "not_found"
+    error = ApiError(caught.status_code, code, f"{caught.detail}. The routes are listed at /docs.")
+    Exchange.of(request).outcome = code
+    return Response(to_json(error.body()), error.status, caught.headers, "application/json")

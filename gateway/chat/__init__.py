@@ -1,0 +1,1 @@
+"""Messages to prompt ids, replies back to messages, and conversations that keep their ids."""

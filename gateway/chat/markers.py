@@ -1,0 +1,100 @@
+"""Keeps users' text from opening or closing a turn.
+
+Before a template sees a text, the first letter of each marker in it is swapped for a lone
+surrogate, which no request can hold. What still reads as a marker after rendering is therefore the
+template's own. The stretches between those that have a surrogate are restored and encoded plainly.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from itertools import groupby
+from typing import Any
+
+from detok import Tokenizer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WEDGE = "\udfff"
+"""Stands for no text. It keeps two texts from joining into a marker."""
+
+
+class Markers:
+    def __init__(self, tokenizer: Tokenizer, template: str, in_replies: Collection[str]) -> None:
+        """`in_replies` are the reasoning and tool markers, which assistant history may keep."""
+        self._tokenizer = tokenizer
+        written = template + template.replace("\\", "")
+        ids = {
+            token: token_id
+            for token, token_id in tokenizer.added_tokens.items()
+            if token_id in tokenizer.special_ids or (token in written and not token.isspace())
+        }
+        self._ids = frozenset(ids.values())
+        self._in_replies = frozenset(in_replies)
+        self._pattern = re.compile(f"({_any_of(ids) if ids else '(?!)'})")
+        letters = sorted({token[0] for token in ids})
+        self._disguises = {letter: chr(0xD800 + i) for i, letter in enumerate(letters)}
+        self._originals = {ord(new): old for old, new in self._disguises.items()} | {
+            ord(_WEDGE): ""
+        }
+        # A tokenizer that normalizes before it looks for markers also finds their look-alikes.
+        wide = "".join(chr(ord(t[0]) + 0xFEE0) + t[1:] for t in ids if "!" <= t[0] <= "~")
+        self._folds = not self._ids.isdisjoint(tokenizer.encode(wide, add_special_tokens=False))
+
+    def escape(self, text: str, *, is_reply: bool = False) -> str:
+        if self._folds:
+            text = unicodedata.normalize("NFKC", text)
+        pieces, done = [], 0
+        while match := self._pattern.search(text, done):
+            start = match.start()
+            pieces.append(text[done:start])
+            if is_reply and match[0] in self._in_replies:
+                # A template may cut such a marker out, and so join the text on both sides.
+                joins = start and not text[start - 1].isspace()
+                pieces.append(_WEDGE + match[0] if joins else match[0])
+                done = match.end()
+            else:
+                pieces.append(self._disguises[text[start]])
+                done = start + 1
+        return "".join([*pieces, text[done:]])
+
+    def escape_all(self, value: Any) -> Any:
+        """Escape every string in a JSON value, keys too."""
+        if isinstance(value, str):
+            return self.escape(value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_all(item) for key, item in value.items()}
+        return list(map(self.escape_all, value)) if isinstance(value, list) else value
+
+    def encode(self, rendered: str) -> list[int]:
+        if rendered.isascii() or not _SURROGATE.search(rendered):
+            return self._tokenizer.encode(rendered, add_special_tokens=False)
+        ids: list[int] = []
+        pieces = self._pattern.split(rendered)
+        for escaped, run in groupby(pieces, lambda piece: bool(_SURROGATE.search(piece))):
+            text = "".join(run)
+            if escaped:
+                ids += self._encode_plain(text.translate(self._originals))
+            else:
+                ids += self._tokenizer.encode(text, add_special_tokens=False)
+        return ids
+
+    def _encode_plain(self, text: str) -> list[int]:
+        tokenizer = self._tokenizer
+        ids = []
+        for token_id in tokenizer.encode_plain(text):
+            if token_id in self._ids:  # Some base vocabularies can spell a marker too.
+                spelling = tokenizer.token_bytes(token_id)
+                ids += [tokenizer.byte_ids[b] for b in spelling if b in tokenizer.byte_ids]
+            else:
+                ids.append(token_id)
+        return ids
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of `words`, nested as a trie: a thousand cost as little as one."""
+    branches = []
+    for letter, group in groupby(sorted(words, reverse=True), lambda word: word[:1]):
+        branches.append(letter and re.escape(letter) + _any_of(word[1:] for word in group))
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

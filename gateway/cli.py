@@ -1,0 +1,118 @@
+"""The `tokenwire` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from pydantic import ValidationError
+
+from gateway.errors import StartupError
+from gateway.settings import DEFAULT_MODEL, Settings
+
+
+def main() -> None:
+    arguments, vllm_arguments = sys.argv[1:], []
+    if arguments[:1] == ["serve"] and "--" in arguments:
+        cut = arguments.index("--")
+        arguments, vllm_arguments = arguments[:cut], arguments[cut + 1 :]
+    options = vars(_parser().parse_args(arguments))
+    # Or transformers would warn that torch is missing, which a gateway has no use for.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        if options.pop("command") == "serve":
+            _serve(options, vllm_arguments)
+        else:
+            _tokens(**options)
+    except StartupError as error:
+        sys.exit(f"tokenwire: {error}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tokenwire", description="Exact token streams from vLLM.")
+    parser.add_argument("--version", action="version", version=metadata.version("tokenwire"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser(
+        "serve",
+        help="Run the gateway.",
+        usage="tokenwire serve [MODEL] [OPTIONS] [-- VLLM_ARGS...]",
+        epilog="Every option is also TOKENWIRE_<OPTION> in the environment.",
+        allow_abbrev=False,
+    )
+    for name, field in Settings.model_fields.items():
+        flag, text = "--" + name.replace("_", "-"), field.description or ""
+        if name == "model":
+            serve.add_argument(name, nargs="?", metavar="MODEL", help=text)
+        elif field.annotation is bool:
+            serve.add_argument(flag, action="store_true", default=None, help=text)
+        elif field.default == []:
+            serve.add_argument(flag, action="append", help=text)
+        else:
+            default = "" if field.default is None else f" Default: {field.default}."
+            serve.add_argument(flag, help=text + default)
+
+    tokens = commands.add_parser("tokens", help="Show how a text or a list of ids splits.")
+    tokens.add_argument(
+        "--model",
+        "--tokenizer",
+        default=os.getenv("TOKENWIRE_TOKENIZER") or os.getenv("TOKENWIRE_MODEL") or DEFAULT_MODEL,
+        help="A Hub name or a folder. Default: %(default)s.",
+    )
+    given = tokens.add_mutually_exclusive_group(required=True)
+    given.add_argument("text", nargs="?", metavar="TEXT")
+    given.add_argument("--ids", help="Token ids, such as 1,2,3.")
+    return parser
+
+
+def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> None:
+    try:
+        settings = Settings(**{name: value for name, value in options.items() if value is not None})  # type: ignore[arg-type]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["loc"]:
+            name = str(problem["loc"][0])
+            reason = f"--{name.replace('_', '-')} (or TOKENWIRE_{name.upper()}): {reason}"
+        raise StartupError(reason) from None
+    if vllm_arguments and settings.upstream:
+        raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
+
+    import uvloop
+
+    from gateway.server import serve
+
+    _set_up_logs()
+    uvloop.run(serve(settings, vllm_arguments))
+
+
+def _tokens(model: str, text: str | None, ids: str | None) -> None:
+    from gateway.model import load_tokenizer
+    from gateway.tokens import parse_ids, print_tokens
+
+    token_ids = parse_ids(ids or "")
+    tokenizer = load_tokenizer(model)
+    if text is not None:
+        try:
+            token_ids = tokenizer.encode(os.fsencode(text).decode())
+        except UnicodeDecodeError:
+            raise StartupError("TEXT is not valid UTF-8.") from None
+    print_tokens(tokenizer, token_ids)
+
+
+def _set_up_logs() -> None:
+    """Request lines go to standard output as JSON, and all else to standard error."""
+    for name, stream, layout in (
+        ("gateway", sys.stderr, "%(asctime)s %(levelname)s %(message)s"),
+        ("tokenwire.access", sys.stdout, "%(message)s"),
+    ):
+        handler = logging.StreamHandler(stream)
+        handler.setFormatter(logging.Formatter(layout))
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

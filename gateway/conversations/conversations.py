@@ -1,0 +1,117 @@
+"""One turn of a conversation, from its prompt to its record."""
+
+from __future__ import annotations
+
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import msgspec
+
+from gateway.chat.chat import Chat, Prompt, letters_in
+from gateway.chat.template import Context, text_of
+from gateway.conversations.extending import CannotExtendError, new_part
+from gateway.conversations.matching import details_of, find_parent, first_key, keys_of
+from gateway.conversations.stores import make_store
+from gateway.conversations.turns import Tree, Turn, pack_ids, pack_logprobs
+from gateway.errors import ApiError
+from gateway.generation.job import Update
+from gateway.generation.planning import run_sized
+from gateway.settings import Settings
+from schemas.messages import Message
+from schemas.openai import ChatRequest
+
+
+@dataclass(slots=True)
+class OpenTurn:
+    prompt: Prompt
+    parent: str | None
+    inherited: int
+    """How many of the prompt's ids the parent's branch already holds."""
+    key: bytes
+    """The digest of the messages before the reply."""
+    prefill: str
+    branched_because: str | None
+    is_first: bool
+
+    def headers(self) -> dict[str, str]:
+        if self.branched_because:
+            return {
+                "x-conversation-turn": "branched",
+                "x-conversation-reason": self.branched_because,
+            }
+        return {"x-conversation-turn": "started" if self.is_first else "extended"}
+
+    def record(self, reply: Message, output: Update) -> bytes:
+        reply.content = self.prefill + text_of(reply)
+        turn = Turn(
+            id=secrets.token_hex(8),
+            parent=self.parent,
+            key=keys_of(self.key, [reply])[-1],
+            details=details_of(reply),
+            prompt=pack_ids(self.prompt.ids[self.inherited :]),
+            sampled=pack_ids(output.token_ids),
+            logprobs=pack_logprobs([score.logprob for score in output.scores or ()]),
+            finish_reason=output.finish_reason or "",
+        )
+        return msgspec.msgpack.encode(turn)
+
+
+class Conversations:
+    def __init__(self, settings: Settings) -> None:
+        self.store = make_store(settings)
+        self._max_bytes = settings.conversation_bytes // 16
+        self._answering: Counter[tuple[str, str | None]] = Counter()
+        """The turns that requests in this process are going on from."""
+
+    @asynccontextmanager
+    async def turn(
+        self, name: str, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
+    ) -> AsyncIterator[OpenTurn]:
+        tree = Tree(await self.store.read(name))
+        if not tree.turns:
+            await self.store.check_room()
+        elif tree.size >= self._max_bytes:
+            message = f"The conversation has reached its limit of {self._max_bytes} bytes."
+            raise ApiError(413, "conversation_too_large", message)
+        turn = await run_sized(
+            letters_in(request.messages), lambda: _open(tree, chat, request, context, adapter)
+        )
+        place = (name, turn.parent)
+        if not turn.branched_because and (self._answering[place] or request.n > 1):
+            turn.branched_because = "several replies answer the same turn"
+        self._answering[place] += 1
+        try:
+            yield turn
+        finally:
+            self._answering[place] -= 1
+            if not self._answering[place]:
+                del self._answering[place]
+
+
+def _open(
+    tree: Tree, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
+) -> OpenTurn:
+    messages = request.messages
+    keys = keys_of(first_key(request.tools, request.chat_template_kwargs, adapter), messages)
+    key, prefill = keys[-1], ""
+    if request.continue_final_message:
+        key, prefill = keys[-2], text_of(messages[-1])
+
+    reason = (
+        "no earlier turn has these messages, tools and template options" if tree.turns else None
+    )
+    if found := find_parent(tree, messages, keys):
+        parent, count = found
+        ids = tree.ids_to(parent)
+        try:
+            new = new_part(chat, messages[:count], messages[count:], context, ids[-1])
+        except CannotExtendError as error:
+            reason = str(error)
+        else:
+            reason = "that turn already has a reply after it" if parent.id in tree.parents else None
+            prompt = Prompt(ids + new.ids, new.opened)
+            return OpenTurn(prompt, parent.id, len(ids), key, prefill, reason, False)
+    return OpenTurn(chat.prompt(messages, context), None, 0, key, prefill, reason, True)

@@ -1,0 +1,1 @@
+"""Where ids come from: one small protocol, its adapters, and the pool that holds them."""

@@ -1,0 +1,176 @@
+"""The engine protocol: submit, abort, and one batch of deltas for each step.
+
+An engine sees and returns only ids. None of its calls waits, and no listener is called from inside
+`submit` or `abort`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterable
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON cannot write. OpenAI and vLLM use the same number."""
+
+
+class Sampling(msgspec.Struct, kw_only=True, gc=False):
+    """Every value is explicit, so that all engines sample alike. The names are vLLM's."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None
+    """Score each sampled id, and this many of the likeliest."""
+    prompt_logprobs: int | None = None
+    structured_outputs: dict[str, Any] | None = None
+    """`{"json": schema as text}` or `{"json_object": True}`."""
+
+
+class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
+    id: str = ""
+    prompt: list[int]
+    sampling: Sampling
+    adapter: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    traceparent: str | None = None
+
+
+class Score(msgspec.Struct, array_like=True, gc=False):
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest ids at this position and their logprobs, best first."""
+
+
+class Fault(enum.Enum):
+    REFUSED = "refused"
+    """The request is at fault. It is never tried again, nor held against the engine."""
+    UNAVAILABLE = "unavailable"
+    """The engine is full, unreachable or shutting down. The request cannot have caused that."""
+    BROKE = "broke"
+    """The engine died, hung or failed while it held the request."""
+
+
+class Failure(msgspec.Struct, array_like=True):
+    fault: Fault
+    message: str
+    """For the client, so it names no address."""
+
+
+class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step gave one request. With a finish reason or a failure it is the last."""
+
+    request_id: str
+    token_ids: list[int]
+    finish_reason: str | None = None
+    scores: list[Score] | None = None
+    prompt_scores: list[Score] | None = None
+    """For each prompt id but the first. It comes with the first delta."""
+    failure: Failure | None = None
+
+
+Listener = Callable[[Delta, float], None]
+"""Takes a delta and the time at which its step arrived."""
+
+
+class Engine(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.adapters: list[str] = []
+        self.weight_version: str | None = None
+        self.stats: dict[str, float] = {}
+        """The scheduler's figures, from an engine that reports them."""
+        self.last_output = 0.0
+        self.suspect = asyncio.Event()
+        """Set when the engine fails a request, until a health check clears it."""
+        self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Resolves, with the reason, if this object can never serve again."""
+        self._listeners: dict[str, Listener] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def load(self) -> int:
+        return len(self._listeners)
+
+    def submit(self, request: EngineRequest, listener: Listener) -> None:
+        self._listeners[request.id] = listener
+        self._start(request)
+
+    def abort(self, request_id: str) -> None:
+        """The listener hears nothing more. Harmless if the request has ended."""
+        if self._listeners.pop(request_id, None) is not None:
+            self._cancel(request_id)
+
+    def abort_all(self, failure: Failure) -> None:
+        for request_id in list(self._listeners):
+            self._cancel(request_id)
+            self._fail(request_id, failure)
+
+    async def is_healthy(self) -> bool:
+        """Whether the engine takes new work. A hung one need not answer."""
+        return not self.exited.done()
+
+    async def wait_for_step(self) -> None:
+        """Return once the engine's scheduler has shown that it runs."""
+        return
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @abstractmethod
+    def _start(self, request: EngineRequest) -> None: ...
+
+    @abstractmethod
+    def _cancel(self, request_id: str) -> None: ...
+
+    def _deliver(self, step: Iterable[Delta]) -> None:
+        """The step loop. Each listener writes to its socket here, with no task switch or queue."""
+        now = self.last_output = monotonic()
+        listeners = self._listeners
+        for delta in step:
+            if delta.finish_reason is None and delta.failure is None:
+                listener = listeners.get(delta.request_id)
+            else:
+                listener = listeners.pop(delta.request_id, None)
+            if listener is not None:  # Output may still arrive after an abort.
+                listener(delta, now)
+
+    def _fail(self, request_id: str, failure: Failure) -> None:
+        if (listener := self._listeners.pop(request_id, None)) is not None:
+            listener(Delta(request_id, [], failure=failure), monotonic())
+
+    def _exit(self, reason: str) -> None:
+        if not self.exited.done():
+            self.exited.set_result(reason)
+        self.abort_all(Failure(Fault.BROKE, "The engine stopped."))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def finite(logprob: float | None) -> float:
+    return logprob if logprob is not None and logprob > LOWEST_LOGPROB else LOWEST_LOGPROB

@@ -1,0 +1,251 @@
+"""Real weights through transformers, for a laptop. One thread gives each request a step in turn."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import torch
+import transformers
+
+from gateway.engines.base import (
+    LOWEST_LOGPROB,
+    Delta,
+    Engine,
+    EngineRequest,
+    Failure,
+    Fault,
+    Sampling,
+    Score,
+)
+from gateway.model import ModelInfo
+
+log = logging.getLogger(__name__)
+
+_PREFILL_CHUNK = 256  # Bounds the memory of a step, and how long the other requests wait for it.
+_MAX_RUNNING = 16  # Each holds a KV cache. The rest wait.
+
+
+class RefusedError(Exception):
+    pass
+
+
+class Weights:
+    """A loaded model. Making one blocks, and downloads what is not cached."""
+
+    def __init__(self, model: str, tokenizer: str, dtype: str | None) -> None:
+        self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        dtype = dtype or ("float32" if self.device == "cpu" else "auto")
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self.network.to(self.device)
+        self._tokenizer = tokenizer
+        config = self.network.config.get_text_config()
+        self.info = ModelInfo(
+            names=[model],
+            root=model,
+            context_length=getattr(config, "max_position_embeddings", 2048),
+            vocab_size=config.vocab_size,
+        )
+        self.info.apply_generation_config(self.network.generation_config.to_diff_dict())
+
+    @cached_property
+    def grammar_vocabulary(self) -> Any:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            self._tokenizer, mistral_format=False
+        )
+        return llguidance.hf.from_tokenizer(tokenizer, n_vocab=self.info.vocab_size)
+
+    def generate(self, request: EngineRequest) -> Iterator[Delta | None]:
+        """Yield after each forward pass: None during the prefill, then a delta for each id."""
+        if request.priority:
+            raise RefusedError("The local engine does not schedule by priority.")
+        sampling, prompt = request.sampling, request.prompt
+        sampler = _Sampler(sampling, prompt, self)
+        cache = transformers.DynamicCache(config=self.network.config)
+        prompt_scores: list[Score] | None = None if sampling.prompt_logprobs is None else []
+        for start in range(0, len(prompt), _PREFILL_CHUNK):
+            end = start + _PREFILL_CHUNK
+            logits = self._forward(prompt[start:end], cache, every_row=prompt_scores is not None)
+            if prompt_scores is not None:
+                following = prompt[start + 1 : end + 1]
+                prompt_scores += _score(logits, following, sampling.prompt_logprobs or 0)
+            if end < len(prompt):
+                yield None
+
+        for count in range(1, sampling.max_tokens + 1):
+            token_id = sampler.choose(logits[-1])
+            delta = Delta(request.id, [token_id], prompt_scores=prompt_scores)
+            prompt_scores = None
+            if sampling.logprobs is not None:
+                delta.scores = _score(logits[-1:], [token_id], sampling.logprobs)
+            if token_id in sampling.stop_token_ids or sampler.grammar_has_ended:
+                delta.finish_reason = "stop"
+            elif count == sampling.max_tokens:
+                delta.finish_reason = "length"
+            yield delta
+            if delta.finish_reason:
+                return
+            logits = self._forward([token_id], cache, every_row=False)
+
+    def _forward(self, token_ids: list[int], cache: Any, *, every_row: bool) -> Any:
+        ids = torch.tensor([token_ids], device=self.device)
+        output = self.network(
+            ids, cache=cache, use_cache=True, logits_to_keep=0 if every_row else 1
+        )
+        return output.logits[0].float().cpu()
+
+
+def _score(logits: Any, token_ids: list[int], width: int) -> list[Score]:
+    """From the model's own distribution, before any penalty or temperature, as in vLLM."""
+    rows = logits.log_softmax(-1).clamp(min=LOWEST_LOGPROB)
+    values, ids = rows.topk(width)
+    return [
+        Score(rows[i, token_id].item(), list(zip(ids[i].tolist(), values[i].tolist(), strict=True)))
+        for i, token_id in enumerate(token_ids)
+    ]
+
+
+class _Sampler:
+    """One request's way from logits to an id, in vLLM's order."""
+
+    def __init__(self, sampling: Sampling, prompt: list[int], weights: Weights) -> None:
+        self._sampling = sampling
+        self._ids = torch.tensor([prompt])
+        self._prompt_length = len(prompt)
+        self._random = torch.Generator()
+        if sampling.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(sampling.seed)
+        self._grammar = _grammar(sampling, weights)
+        self.grammar_has_ended = False
+
+        self._penalties = transformers.LogitsProcessorList()
+        if sampling.min_tokens and sampling.stop_token_ids:
+            self._penalties.append(
+                transformers.MinNewTokensLengthLogitsProcessor(
+                    len(prompt), sampling.min_tokens, sampling.stop_token_ids
+                )
+            )
+        if sampling.repetition_penalty != 1:
+            penalty = float(sampling.repetition_penalty)
+            self._penalties.append(transformers.RepetitionPenaltyLogitsProcessor(penalty))
+
+        self._warpers = transformers.LogitsProcessorList()
+        if sampling.temperature:
+            # Like vLLM, stay clear of temperatures that would overflow the logits.
+            temperature = max(float(sampling.temperature), 0.01)
+            self._warpers.append(transformers.TemperatureLogitsWarper(temperature))
+            if sampling.min_p:
+                self._warpers.append(transformers.MinPLogitsWarper(sampling.min_p))
+            if sampling.top_k:
+                self._warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+            if sampling.top_p < 1:
+                self._warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
+
+    def choose(self, logits: Any) -> int:
+        sampling = self._sampling
+        scores = logits[None].clone()
+        if self._grammar:
+            allowed = torch.frombuffer(
+                bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8
+            )
+            scores[0, allowed == 0] = -torch.inf
+        if bias := sampling.logit_bias:
+            scores[0, list(bias)] += torch.tensor(list(bias.values()))
+        scores = self._penalties(self._ids, scores)
+        if sampling.presence_penalty or sampling.frequency_penalty:  # transformers has neither.
+            seen, counts = self._ids[0, self._prompt_length :].unique(return_counts=True)
+            scores[0, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self._grammar and scores.max() == -torch.inf:
+            raise RefusedError("The grammar is complete before min_tokens is reached.")
+
+        if sampling.temperature:
+            odds = self._warpers(self._ids, scores).softmax(-1)
+            chosen = torch.multinomial(odds, 1, generator=self._random)
+        else:
+            chosen = scores.argmax(-1, keepdim=True)
+        self._ids = torch.cat([self._ids, chosen], dim=1)
+        token_id = int(chosen)
+        if self._grammar:
+            self.grammar_has_ended = self._grammar.is_stopped()
+            if not self.grammar_has_ended and not self._grammar.consume_token(token_id):
+                raise RefusedError(f"The grammar failed: {self._grammar.get_error()}")
+        return token_id
+
+
+def _grammar(sampling: Sampling, weights: Weights) -> Any:
+    if not sampling.structured_outputs:
+        return None
+    schema = sampling.structured_outputs.get("json", '{"type": "object"}')
+    try:
+        # Free white space lets a small model write nothing else until max_tokens.
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(
+            schema,
+            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
+    except ValueError as error:
+        raise RefusedError(f"The JSON schema cannot be enforced: {error}") from None
+    matcher = llguidance.LLMatcher(weights.grammar_vocabulary, grammar, log_level=0)
+    if matcher.is_error():
+        raise RefusedError(f"The JSON schema cannot be enforced: {matcher.get_error()[:300]}")
+    return matcher
+
+
+class LocalEngine(Engine):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__("local")
+        self._weights = weights
+        self._loop = asyncio.get_running_loop()
+        self._inbox: queue.SimpleQueue[EngineRequest | str | None] = queue.SimpleQueue()
+        """A request to start, an id to abort, or None to end the thread."""
+        self._thread = threading.Thread(target=self._run, name="local-engine", daemon=True)
+        self._thread.start()
+
+    async def close(self) -> None:
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _start(self, request: EngineRequest) -> None:
+        self._inbox.put(request)
+
+    def _cancel(self, request_id: str) -> None:
+        self._inbox.put(request_id)
+
+    def _run(self) -> None:
+        requests: dict[str, Iterator[Delta | None]] = {}
+        turn = 0
+        with torch.inference_mode():
+            while True:
+                while not (requests and self._inbox.empty()):
+                    match self._inbox.get():
+                        case None:
+                            return
+                        case str(request_id):
+                            requests.pop(request_id, None)
+                        case request:
+                            requests[request.id] = self._weights.generate(request)
+                turn = (turn + 1) % min(len(requests), _MAX_RUNNING)
+                request_id = list(requests)[turn]
+                if delta := _step(request_id, requests[request_id]):
+                    if delta.finish_reason or delta.failure:
+                        del requests[request_id]
+                    self._loop.call_soon_threadsafe(self._deliver, [delta])
+
+
+def _step(request_id: str, steps: Iterator[Delta | None]) -> Delta | None:
+    try:
+        return next(steps)
+    except RefusedError as error:
+        failure = Failure(Fault.REFUSED, str(error))
+    except Exception:
+        log.exception("The local engine failed a request.")
+        failure = Failure(Fault.BROKE, "The engine failed this request.")
+    return Delta(request_id, [], failure=failure)

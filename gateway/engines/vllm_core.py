@@ -1,0 +1,266 @@
+"""vLLM's engine core, owned by this process. All use of vLLM's private interface is here."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import msgspec
+
+from gateway.engines.base import (
+    LOWEST_LOGPROB,
+    Delta,
+    Engine,
+    EngineRequest,
+    Failure,
+    Fault,
+    Score,
+)
+from gateway.errors import StartupError
+from gateway.model import ModelInfo
+
+log = logging.getLogger(__name__)
+
+SUPPORTED_VERSION = "0.36"
+_SLOW_PROMPT = 8192  # vLLM reads every id of a prompt, which from here on is felt by other streams.
+
+
+def check_version() -> None:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise StartupError(
+            "--engine vllm needs vLLM: install tokenwire with the `vllm` extra, "
+            "or point --upstream at a running `vllm serve --enable-scale-out`."
+        ) from None
+    if not version.startswith(f"{SUPPORTED_VERSION}."):
+        raise StartupError(
+            f"--engine vllm works with vLLM {SUPPORTED_VERSION} only, and {version} is installed. "
+            "Run `vllm serve --enable-scale-out` and point --upstream at it."
+        )
+
+
+def has_gpu() -> bool:
+    if not any(metadata.distributions(name="vllm")):
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+class Core:
+    """A started engine core. Making one blocks until the model is loaded."""
+
+    def __init__(self, model: str, tokenizer: str | None, arguments: Sequence[str]) -> None:
+        # A forked core would inherit our threads' locks and our listening socket.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        from vllm import AsyncEngineArgs
+        from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+        from vllm.v1.engine.core_client import EngineCoreClient
+        from vllm.v1.engine.input_processor import InputProcessor
+        from vllm.v1.executor import Executor
+
+        parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vLLM"))
+        ours = ["--model", model, *(["--tokenizer", tokenizer] if tokenizer else [])]
+        try:
+            options = AsyncEngineArgs.from_cli_args(parser.parse_args([*ours, *arguments]))
+        except SystemExit:
+            raise StartupError("vLLM did not accept the arguments after --.") from None
+        config = options.create_engine_config()
+        maybe_register_config_serialize_by_value()
+        self.inputs = InputProcessor(config)
+        self.client = EngineCoreClient.make_async_mp_client(
+            config, Executor.get_class(config), not options.disable_log_stats
+        )
+        self.schedules_by_priority = config.scheduler_config.policy == "priority"
+
+        loaded = config.model_config
+        self.tokenizer_source: str = loaded.tokenizer
+        self.tokenizer_options = {
+            "revision": loaded.tokenizer_revision,
+            "trust_remote_code": loaded.trust_remote_code,
+        }
+        self.info = ModelInfo(
+            names=list(options.served_model_name or [model]),
+            root=model,
+            context_length=loaded.max_model_len,
+            vocab_size=loaded.get_vocab_size(),
+        )
+        defaults = loaded.get_diff_sampling_param()
+        self.info.apply_generation_config(
+            defaults
+            | {
+                "eos_token_id": self.inputs.generation_config_fields.get("eos_token_id"),
+                "max_new_tokens": defaults.get("max_tokens"),
+            }
+        )
+
+
+class VllmEngine(Engine):
+    def __init__(self, core: Core) -> None:
+        from vllm import SamplingParams
+        from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+        super().__init__("vllm")
+        self._core = core
+        self._params = SamplingParams
+        self._grammar = StructuredOutputsParams
+        self._tokens_input = tokens_input
+        self._delta_output = RequestOutputKind.DELTA
+        self._refusals = (VLLMClientError, ValueError, TypeError, NotImplementedError)
+        self._scored: dict[str, int] = {}
+        """How many alternatives each request that wants scores asked for."""
+        self._outbox: asyncio.Queue[Any] = asyncio.Queue()
+        """Requests to add, and ids to abort. One queue keeps an abort behind its request."""
+        self._spawn(self._read())
+        self._spawn(self._write())
+
+    async def wait_for_step(self) -> None:
+        client = self._core.client
+        await asyncio.gather(*map(client.check_health_generate_async, client.get_engine_ranks()))
+
+    async def close(self) -> None:
+        await super().close()
+        self._core.client.shutdown()
+
+    def _start(self, request: EngineRequest) -> None:
+        if request.sampling.logprobs is not None:
+            self._scored[request.id] = request.sampling.logprobs
+        if request.sampling.structured_outputs or len(request.prompt) > _SLOW_PROMPT:
+            self._spawn(self._prepare_off_loop(request))
+        else:
+            self._outbox.put_nowait((request.id, self._prepare(request)))
+
+    def _cancel(self, request_id: str) -> None:
+        self._scored.pop(request_id, None)
+        self._outbox.put_nowait((request_id, None))
+
+    async def _prepare_off_loop(self, request: EngineRequest) -> None:
+        self._outbox.put_nowait((request.id, await asyncio.to_thread(self._prepare, request)))
+
+    def _prepare(self, request: EngineRequest) -> Any:
+        """vLLM's form of the request, or the `Failure` that says why it has none."""
+        if request.priority and not self._core.schedules_by_priority:
+            return Failure(Fault.REFUSED, "priority needs vLLM's --scheduling-policy priority.")
+        values = msgspec.structs.asdict(request.sampling)
+        try:
+            if grammar := values["structured_outputs"]:
+                values["structured_outputs"] = self._grammar(**grammar)
+            prepared = self._core.inputs.process_inputs(
+                request.id,
+                self._tokens_input(request.prompt, cache_salt=request.cache_salt),
+                # skip_clone saves a deep copy for each request.
+                self._params(
+                    **values, detokenize=False, output_kind=self._delta_output, skip_clone=True
+                ),
+                ("generate",),
+                priority=request.priority,
+                trace_headers=request.traceparent and {"traceparent": request.traceparent},
+            )
+        except self._refusals as error:
+            return Failure(Fault.REFUSED, str(error))
+        except Exception:
+            log.exception("vLLM could not prepare a request.")
+            return Failure(Fault.REFUSED, "vLLM could not prepare this request.")
+        prepared.external_req_id = request.id  # Our ids are unique, so vLLM need not make its own.
+        if grammar:
+            prepared.reasoning_ended = True
+        return prepared
+
+    async def _write(self) -> None:
+        client = self._core.client
+        try:
+            while True:
+                request_id, prepared = await self._outbox.get()
+                if prepared is None:
+                    await client.abort_requests_async([request_id])
+                elif isinstance(prepared, Failure):
+                    self._scored.pop(request_id, None)
+                    self._fail(request_id, prepared)
+                elif request_id in self._listeners:
+                    await client.add_request_async(prepared)
+        except Exception as error:
+            self._exit(f"vLLM's engine core is gone: {error}")
+
+    async def _read(self) -> None:
+        client = self._core.client
+        try:
+            while True:
+                step = await client.get_output_async()
+                self.weight_version = step.weight_version or self.weight_version
+                if step.packed_logprobs is None:
+                    self._deliver(
+                        [
+                            Delta(output.request_id, output.new_token_ids)
+                            if output.finish_reason is None
+                            and output.new_prompt_logprobs_tensors is None
+                            else self._delta(output, None)
+                            for output in step.outputs
+                        ]
+                    )
+                else:
+                    self._deliver(self._scored_deltas(step.outputs, step.packed_logprobs))
+                if (stats := step.scheduler_stats) is not None:
+                    self.stats = {
+                        "running": stats.num_running_reqs,
+                        "waiting": stats.num_waiting_reqs + stats.num_skipped_waiting_reqs,
+                        "kv_cache_usage": stats.kv_cache_usage,
+                    }
+                if not client.outputs_queue.empty():
+                    await asyncio.sleep(0)  # Behind the engine, this loop would never yield.
+        except Exception as error:
+            self._exit(f"vLLM's engine core is gone: {error}")
+
+    def _scored_deltas(self, outputs: list[Any], packed: Any) -> list[Delta]:
+        # One conversion for the whole step: slicing arrays for each request costs more.
+        ids, logprobs = packed.logprob_token_ids.tolist(), _finite(packed.logprobs)
+        starts = packed.cu_num_generated_tokens or range(len(outputs))
+        deltas = []
+        for output, start in zip(outputs, starts, strict=False):
+            scores = None
+            if (width := self._scored.get(output.request_id)) is not None:
+                rows = range(start, start + len(output.new_token_ids))
+                scores = [_score(ids[row], logprobs[row], width) for row in rows]
+            deltas.append(self._delta(output, scores))
+        return deltas
+
+    def _delta(self, output: Any, scores: list[Score] | None) -> Delta:
+        delta = Delta(output.request_id, output.new_token_ids, None, scores)
+        if (prompt := output.new_prompt_logprobs_tensors) is not None:
+            rows = zip(
+                prompt.logprob_token_ids.tolist(), _finite(prompt.logprobs.numpy()), strict=True
+            )
+            delta.prompt_scores = [_score(ids, logprobs, len(ids) - 1) for ids, logprobs in rows]
+        if output.finish_reason is not None:
+            self._scored.pop(output.request_id, None)
+            reason = str(output.finish_reason)
+            if output.error is not None and output.error.code == "validation_error":
+                delta.failure = Failure(Fault.REFUSED, output.error.message)
+            elif reason == "error":
+                delta.failure = Failure(Fault.BROKE, "vLLM failed this request.")
+            elif reason == "abort":
+                delta.failure = Failure(Fault.UNAVAILABLE, "vLLM aborted this request.")
+            else:
+                delta.finish_reason = reason
+        return delta
+
+
+def _finite(logprobs: Any) -> list[list[float]]:
+    import numpy
+
+    rows: list[list[float]] = numpy.fmax(logprobs, LOWEST_LOGPROB).tolist()
+    return rows
+
+
+def _score(ids: list[int], logprobs: list[float], width: int) -> Score:
+    """A row holds the actual token, then the likeliest ones."""
+    if not width:
+        return Score(logprobs[0], [])
+    return Score(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))

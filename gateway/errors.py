@@ -1,0 +1,62 @@
+"""Every failure that a client or an operator is told about.
+
+* ApiError: a reply in OpenAI's error shape
+  + BadRequestError
+  + EngineFailedError
+  + UnavailableError
+* StartupError: a message on the terminal, and a non-zero exit
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {
+                "message": self.message,
+                "type": "server_error" if self.status >= 500 else kind,
+                "param": self.param,
+                "code": self.code,
+            }
+        }
+
+
+class BadRequestError(ApiError):
+    def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
+        super().__init__(400, code, message, param)
+
+
+class EngineFailedError(ApiError):
+    def __init__(self, message: str) -> None:
+        super().__init__(502, "engine_failed", message)
+
+
+class UnavailableError(ApiError):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(503, code, message)
+
+
+class StartupError(Exception):
+    pass
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The gateway failed; its log has the cause.")
+
+
+def quoted(text: str) -> str:
+    """A client's word for a message, cut so that an error never echoes a body."""
+    return repr(text if len(text) <= 64 else text[:64] + "...")

@@ -1,0 +1,186 @@
+"""One choice of a generation: deltas in, updates out. Stops and finish reasons exist only here."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_left
+from typing import TYPE_CHECKING
+
+from detok import Tokenizer
+from gateway.engines.base import Delta, Failure, Fault
+from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
+from gateway.generation.job import Update
+from gateway.generation.source import Source
+from gateway.metrics import BOUNDS
+
+if TYPE_CHECKING:
+    from gateway.generation.generation import Generation
+
+log = logging.getLogger(__name__)
+
+_STALLED = Failure(Fault.BROKE, "The engine stopped sending.")
+
+
+class Choice:
+    __slots__ = (
+        "_generation",
+        "_index",
+        "_last_step",
+        "_max_tokens",
+        "_metrics",
+        "_min_tokens",
+        "_scored",
+        "_source",
+        "_special_ids",
+        "_stalls_after",
+        "_stop_ids",
+        "_stream",
+        "_waits",
+        "finished",
+        "output",
+    )
+
+    def __init__(self, generation: Generation, index: int, tokenizer: Tokenizer) -> None:
+        job, traffic = generation.job, generation.traffic
+        request = job.requests[index]
+        self.output: list[int] = []
+        self.finished = False
+        self._generation = generation
+        self._index = index
+        self._max_tokens = request.sampling.max_tokens
+        self._min_tokens = request.sampling.min_tokens
+        self._stop_ids = frozenset(request.sampling.stop_token_ids)
+        self._scored = request.sampling.logprobs is not None
+        self._special_ids = tokenizer.special_ids
+        self._source = Source(
+            traffic.pool, request, self.output, job.affinity, traffic.settings.max_moves
+        )
+        self._metrics = traffic.metrics
+        self._waits = traffic.metrics.first_token
+        self._last_step = generation.arrived
+        self._stalls_after = len(job.resume_from)
+        self._stream = None
+        if job.wants_text or job.stop:
+            self._stream = tokenizer.stream(
+                request.prompt,
+                skip_special_tokens=job.skip_special_tokens,
+                stop=job.stop,
+                min_tokens=self._min_tokens,
+                keep=job.keep,
+            )
+
+    def start(self) -> None:
+        if known := self._generation.job.resume_from:
+            update = self._take(known, None, text_is_known=True)
+            if len(update.token_ids) < len(known):
+                raise BadRequestError("resume_from goes on past the output's end.", "resume_from")
+            if update.finish_reason:
+                update.token_ids, update.scores = [], [] if self._scored else None
+                self._finish(update)
+                return
+        self._source.open(self._on_delta)
+
+    def abort(self) -> None:
+        self._source.close()
+
+    def check_for_stall(self, now: float, timeout: float) -> None:
+        """Leave an engine that is healthy but has gone quiet on us, if that costs nothing."""
+        started = len(self.output) > self._stalls_after
+        if started and now - self._last_step > timeout and self._source.can_leave():
+            self._source.close()
+            self._on_delta(Delta("", [], failure=_STALLED), now)
+
+    def _on_delta(self, delta: Delta, now: float) -> None:
+        """The hot path, called by the step loop for each token of each stream."""
+        try:
+            if self._source.to_replay:
+                self._last_step = now
+                delta = self._source.skip_replayed(delta)
+            if delta.token_ids or delta.finish_reason:
+                waits, wait = self._waits, now - self._last_step
+                waits.counts[bisect_left(BOUNDS, wait)] += 1
+                waits.total += wait
+                metrics = self._metrics
+                self._waits, self._last_step = metrics.token_gap, now
+
+                update = self._take(delta.token_ids, delta.finish_reason)
+                metrics.completion_tokens += len(update.token_ids)
+                if self._scored:
+                    self._add_scores(update, delta)
+                if update.finish_reason:
+                    self._source.check_weights()
+                    self._finish(update)
+                    return
+                self._generation.sink.update(update)
+            if delta.failure:
+                self._recover(delta.failure)
+        except ApiError as error:
+            self._generation.end(error)
+        except Exception:  # One stream's fault must not reach the step loop, which serves all.
+            log.exception("A stream failed.")
+            self._generation.end(internal_error())
+
+    def _take(self, ids: list[int], reason: str | None, text_is_known: bool = False) -> Update:
+        """Add `ids` to the output, up to the one that ends it. `reason` is the engine's."""
+        output, stream = self.output, self._stream
+        end = len(output) + len(ids)
+        text = ""
+        stop_reason: str | int | None = None
+        for token_id in ids:
+            output.append(token_id)
+            count = len(output)
+            if (token_id in self._stop_ids and count > self._min_tokens) or (
+                reason == "stop" and count == end and self._can_end(token_id)
+            ):
+                if token_id in self._stop_ids and token_id not in self._generation.job.eos_ids:
+                    stop_reason = token_id
+                reason = "stop"
+                break
+            if stream is not None:
+                text += stream.push(token_id)
+                if stream.stopped is not None:
+                    reason = "stop"
+                    break
+            if count >= self._max_tokens:
+                reason = "length"
+                break
+        if text_is_known:
+            text = ""
+        if reason is None:
+            return Update(self._index, ids, text)
+
+        if stream is not None:
+            text += stream.flush()
+            if stream.stopped is not None:
+                reason, stop_reason = "stop", stream.stopped
+        return Update(
+            self._index, ids[: len(ids) - end + len(output)], text, None, reason, stop_reason
+        )
+
+    def _can_end(self, token_id: int) -> bool:
+        """An engine may stop on an EOS that we do not know of, or a little before we would."""
+        return token_id in self._stop_ids or token_id in self._special_ids
+
+    def _add_scores(self, update: Update, delta: Delta) -> None:
+        update.scores = (delta.scores or [])[: len(update.token_ids)]
+        update.prompt_scores = delta.prompt_scores
+        if len(update.scores) != len(update.token_ids):
+            raise EngineFailedError("The engine left out logprobs.")
+
+    def _finish(self, update: Update) -> None:
+        if self._generation.job.scores_only:
+            self.output.clear()
+            scores = update.scores and []
+            update = Update(self._index, [], "", scores, "length", None, update.prompt_scores)
+        self.finished = True
+        self._source.close()
+        self._generation.finish_choice(update)
+
+    def _recover(self, failure: Failure) -> None:
+        failovers = self._metrics.failovers
+        try:
+            failovers[self._source.recover(failure, self._on_delta)] += 1
+        except ApiError:
+            failovers["failed"] += failure.fault is not Fault.REFUSED
+            raise
+        self._stalls_after = len(self.output)  # The new engine may queue it, which is no stall.

@@ -1,0 +1,203 @@
+"""From a request's options to a `Job`: the checks that need the model, and its defaults."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from detok import Tokenizer
+from gateway.engines.base import EngineRequest, Sampling
+from gateway.engines.pool import Pool
+from gateway.errors import ApiError, BadRequestError, quoted
+from gateway.generation.job import Job
+from gateway.generation.source import why_it_cannot_move
+from gateway.model import CONFIGURABLE, ModelInfo
+from schemas.common import MAX_SCHEMA_BYTES, GenerationOptions, ResponseFormat, SamplerOptions
+
+T = TypeVar("T")
+
+_OFF_LOOP_LETTERS = 4096
+
+
+async def run_sized(letters: int, work: Callable[[], T]) -> T:
+    """Do work on a long text in a thread. For a short one the thread would cost more than it."""
+    return await asyncio.to_thread(work) if letters > _OFF_LOOP_LETTERS else work()
+
+
+def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:
+    text = json.dumps(schema)
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise BadRequestError(f"The JSON schema is over {MAX_SCHEMA_BYTES} bytes.", param)
+    return {"json": text}
+
+
+def grammar_of(response_format: ResponseFormat | None) -> dict[str, Any] | None:
+    if response_format is None or response_format.type == "text":
+        return None
+    if response_format.json_schema is None:
+        return {"json_object": True}
+    return schema_grammar(response_format.json_schema.definition, "response_format")
+
+
+class Planner:
+    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, pool: Pool, max_choices: int) -> None:
+        self._info = info
+        self._tokenizer = tokenizer
+        self._pool = pool
+        self._max_choices = max_choices
+        self.eos_ids = frozenset(i for i in (tokenizer.eos_id, *info.eos_ids) if i is not None)
+
+    def adapter_for(self, model: str | None) -> str | None:
+        if not model or model in self._info.names:
+            return None
+        if model in self._pool.adapters:
+            return model
+        served = ", ".join(map(repr, [*self._info.names, *self._pool.adapters]))
+        message = f"The model {quoted(model)} is not served here. Available: {served}."
+        raise ApiError(404, "model_not_found", message, "model")
+
+    def check_letters(self, letters: int, param: str) -> None:
+        """Refuse a text that cannot fit whatever its tokens are, before paying to encode it."""
+        if letters > self._info.context_length * self._tokenizer.longest_token_bytes:
+            raise self._too_long(f"{letters} characters", param)
+
+    async def encode(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        self.check_letters(len(prompt), "prompt")
+        tokenizer = self._tokenizer
+        ids = await run_sized(
+            len(prompt), lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        )
+        if ids[:2] == [tokenizer.bos_id] * 2 and add_special_tokens and tokenizer.count(""):
+            del ids[0]
+        return ids
+
+    def plan(
+        self,
+        options: GenerationOptions,
+        prompts: Sequence[list[int]],
+        *,
+        wants_text: bool,
+        given_as_ids: bool = False,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        grammar: dict[str, Any] | None = None,
+        more_eos_ids: frozenset[int] = frozenset(),
+        resume_from: Sequence[int] = (),
+        prompt_param: str = "prompt",
+    ) -> Job:
+        if len(prompts) * options.n > self._max_choices:
+            raise BadRequestError(f"A request may have at most {self._max_choices} choices.", "n")
+        eos_ids = frozenset[int]() if options.ignore_eos else self.eos_ids | more_eos_ids
+        job = Job(
+            requests=[],
+            prompt_tokens=sum(map(len, prompts)),
+            eos_ids=eos_ids,
+            stop=options.stop,
+            skip_special_tokens=options.skip_special_tokens,
+            wants_text=wants_text,
+            scores_only=options.max_tokens == 0,
+            resume_from=list(resume_from),
+        )
+        values: dict[str, Any] = self._sampler_values(options) | {
+            "stop_token_ids": sorted(eos_ids.union(options.stop_token_ids)),
+            "logprobs": logprobs,
+            "prompt_logprobs": prompt_logprobs,
+            "structured_outputs": grammar or grammar_of(options.response_format),
+        }
+        known = self.check_options(options) & self.check_ids(resume_from, "resume_from")
+        # Only the engine knows which schemas its grammar library takes, and its cap on logprobs.
+        known &= values["structured_outputs"] is None and not options.priority
+        known &= max(logprobs or 0, prompt_logprobs or 0) <= 20
+        adapter = self.adapter_for(options.model)
+
+        for prompt in prompts:
+            max_tokens = self.check_prompt(prompt, options, prompt_param)
+            if not (known & (not given_as_ids or self.check_ids(prompt, prompt_param))):
+                job.unchecked.add(len(job.requests))
+            for index in range(options.n):
+                seed = None if options.seed is None else _wrapped(options.seed + index)
+                job.requests.append(
+                    EngineRequest(
+                        prompt=prompt,
+                        sampling=Sampling(max_tokens=max_tokens, seed=seed, **values),
+                        adapter=adapter,
+                        cache_salt=options.cache_salt,
+                        priority=options.priority,
+                    )
+                )
+        if resume_from:
+            _check_resumption(job)
+        return job
+
+    def check_options(self, options: SamplerOptions) -> bool:
+        """Refuse ids that the model lacks. False if only the engine can tell."""
+        biased = list(map(int, options.logit_bias))
+        return self.check_ids(biased, "logit_bias") & self.check_ids(
+            options.stop_token_ids, "stop_token_ids"
+        )
+
+    def check_prompt(self, prompt: list[int], options: SamplerOptions, param: str) -> int:
+        """Refuse a prompt that leaves no room, and return how many ids may follow it."""
+        if not prompt:
+            raise BadRequestError("The prompt has no tokens.", param)
+        room = self._info.context_length - len(prompt)
+        if room < 1:
+            raise self._too_long(f"{len(prompt)} tokens", param)
+        wanted = self._info.max_tokens if options.max_tokens is None else options.max_tokens
+        max_tokens = room if wanted is None else min(wanted, room)
+        if options.min_tokens > max_tokens:
+            raise BadRequestError(
+                f"min_tokens is {options.min_tokens}, but at most {max_tokens} can be generated.",
+                "min_tokens",
+            )
+        return max(max_tokens, 1)
+
+    def check_ids(self, token_ids: Sequence[int], param: str) -> bool:
+        highest = max(token_ids, default=0)
+        size = self._info.vocab_size
+        if size is not None and highest >= size:
+            raise BadRequestError(
+                f"Token id {highest} is outside the model's vocabulary of {size}.", param
+            )
+        return size is not None or highest < self._tokenizer.vocab_size
+
+    def _sampler_values(self, options: SamplerOptions) -> dict[str, Any]:
+        values: dict[str, Any] = dict(self._info.sampling)
+        for name in CONFIGURABLE:
+            if (value := getattr(options, name)) is not None:
+                values[name] = value
+        values["top_k"] = max(values.get("top_k", 0), 0)
+        values["min_tokens"] = options.min_tokens
+        values["ignore_eos"] = options.ignore_eos
+        values["logit_bias"] = {int(i): bias for i, bias in options.logit_bias.items()} or None
+        return values
+
+    def _too_long(self, size: str, param: str) -> BadRequestError:
+        return BadRequestError(
+            f"The prompt has {size}. This model's maximum context length is "
+            f"{self._info.context_length} tokens, and the output needs one.",
+            param,
+            "context_length_exceeded",
+        )
+
+
+def _wrapped(seed: int) -> int:
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def _check_resumption(job: Job) -> None:
+    sampling = job.requests[0].sampling
+    if len(job.requests) > 1:
+        raise BadRequestError("resume_from continues one choice, so n must be 1.", "resume_from")
+    if reason := why_it_cannot_move(sampling):
+        raise BadRequestError(f"resume_from would restart {reason}.", "resume_from")
+    if len(job.resume_from) > sampling.max_tokens:
+        raise BadRequestError(
+            f"resume_from has {len(job.resume_from)} ids, "
+            f"but at most {sampling.max_tokens} can be generated.",
+            "resume_from",
+        )

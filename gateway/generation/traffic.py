@@ -1,0 +1,49 @@
+"""All that is in flight in this process, and the limits on it."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from gateway.engines.pool import Pool
+from gateway.errors import ApiError, UnavailableError
+from gateway.generation.generation import Generation
+from gateway.metrics import Metrics
+from gateway.settings import Settings
+
+
+class Traffic:
+    def __init__(self, settings: Settings, pool: Pool, metrics: Metrics) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.metrics = metrics
+        self.active: set[Generation] = set()
+        self.draining = False
+        self._by_owner: Counter[str] = Counter()
+
+    @property
+    def max_choices(self) -> int:
+        """The most that one request could ever be admitted with."""
+        return min(self.settings.max_streams, self.settings.max_streams_per_key or 2**31)
+
+    def admit(self, owner: str, streams: int) -> None:
+        if self.draining:
+            raise UnavailableError("draining", "The server is shutting down.")
+        limit = self.settings.max_streams_per_key
+        if limit is not None and self._by_owner[owner] + streams > limit:
+            raise ApiError(429, "too_many_streams", f"A key may have {limit} streams at once.")
+        if self.metrics.streams + streams > self.settings.max_streams:
+            raise UnavailableError("overloaded", "The server has all the streams that it takes.")
+        self._by_owner[owner] += streams
+        self.metrics.streams += streams
+
+    def release(self, owner: str, streams: int) -> None:
+        self._by_owner[owner] -= streams
+        self.metrics.streams -= streams
+
+    def tick(self, now: float) -> None:
+        for generation in list(self.active):
+            generation.tick(now)
+
+    def end_all(self, error: ApiError) -> None:
+        for generation in list(self.active):
+            generation.end(error)

@@ -1,0 +1,83 @@
+"""What the gateway knows about the model that it serves."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from detok import Tokenizer
+from gateway.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+CONFIGURABLE = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+"""The sampling values whose defaults a generation config sets."""
+
+
+class ModelInfo(msgspec.Struct, kw_only=True):
+    names: list[str]
+    """What a request may give as `model`. The first is the one that replies carry."""
+    root: str
+    """The Hub name or folder that the engine loaded."""
+    context_length: int
+    vocab_size: int | None = None
+    """Rows of the model's embedding, which may be more than the tokenizer has ids."""
+    eos_ids: list[int] = []
+    max_tokens: int | None = None
+    sampling: dict[str, int | float] = {}
+    """Defaults for what a request leaves out."""
+
+    def apply_generation_config(self, config: Mapping[str, Any]) -> None:
+        """Take what vLLM takes from a generation config."""
+        eos = config.get("eos_token_id")
+        self.eos_ids = [eos] if isinstance(eos, int) else list(eos or ())
+        self.max_tokens = config.get("max_new_tokens")
+        self.sampling = {
+            name: config[name] for name in CONFIGURABLE if config.get(name) is not None
+        }
+
+    def read_files(self, *sources: str) -> None:
+        """Fill in from the first source that has a config, as an upstream does not tell us this."""
+        for source in dict.fromkeys(sources):
+            config = _read_json(source, "config.json")
+            generation = _read_json(source, "generation_config.json")
+            if config or generation:
+                config = config | (config.get("text_config") or {})
+                self.vocab_size = config.get("vocab_size")
+                self.apply_generation_config(
+                    generation or {"eos_token_id": config.get("eos_token_id")}
+                )
+                return
+        log.warning("Found no config for %s, so sampling defaults are neutral.", self.root)
+
+
+def _read_json(source: str, name: str) -> dict[str, Any]:
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(source, name)
+    except OSError:
+        return {}
+    return dict(json.loads(Path(path).read_bytes())) if path else {}
+
+
+def load_tokenizer(source: str, **options: Any) -> Tokenizer:
+    try:
+        return Tokenizer.load(source, **options)
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"Cannot load a tokenizer from {source!r}; name one with --tokenizer. {error}"
+        ) from error

@@ -1,0 +1,165 @@
+"""Every option of `tokenwire serve`. The command line is made from these fields."""
+
+from __future__ import annotations
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FilePath,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _split(value: Any) -> list[str]:
+    items = [value] if isinstance(value, str) else value
+    return [word for item in items for word in item.replace(",", " ").split()]
+
+
+def _server_url(text: str) -> str:
+    """A server's root, from what people paste: with no scheme, or with the `/v1` of a base URL."""
+    url = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https", "dns+http") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected http://HOST:PORT, https://HOST:PORT or dns+http://NAME:PORT")
+    if parts.username is not None:
+        raise ValueError("give the key with --upstream-api-key, not in the URL")
+    return url
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+
+
+Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Url = Annotated[str, AfterValidator(_server_url)]
+Urls = Annotated[list[Url], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TOKENWIRE_",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        str_strip_whitespace=True,
+    )
+
+    model: str | None = None
+    """A Hub name or a folder. With --upstream it is discovered if left out."""
+    engine: Literal["local", "vllm"] | None = None
+    """The engine that this process runs. Default: vllm if it is installed and has a GPU."""
+    upstream: Urls = []
+    """A running vLLM or tokenwire engine; repeatable. dns+http://NAME:PORT follows the DNS."""
+    upstream_api_key: str | None = None
+    """The key that upstreams ask for."""
+    tokenizer: str | None = None
+    """A Hub name or a folder, if the tokenizer is not the model's."""
+    served_model_name: str | None = None
+    """The name that clients give as `model`."""
+    chat_template: FilePath | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    reply_format: str | None = None
+    """How the model writes tool calls and reasoning: a built-in name, a JSON file, or none."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    """The local engine's precision. Default: float32 on a CPU, else the weights' own."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    """The port to listen on."""
+    api_key: Words = []
+    """A key that clients send as a Bearer token; repeatable."""
+    api_key_file: FilePath | None = None
+    """A file of keys, one to a line."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback with no key."""
+    allow_origin: Words = []
+    """A web origin whose pages may call the gateway; repeatable. * allows all."""
+
+    max_streams: PositiveInt = 8192
+    """Choices being generated at once. More get a 503."""
+    max_streams_per_key: PositiveInt | None = None
+    """The same for each API key. More get a 429."""
+    max_body_bytes: PositiveInt = 16 << 20
+    """The largest request body."""
+    request_timeout: PositiveFloat = 30
+    """Seconds for a client to send its headers, and again for its body."""
+    reader_timeout: PositiveFloat = 120
+    """Seconds after which a client that reads nothing is dropped."""
+    keep_alive: PositiveFloat = 10
+    """Seconds of silence after which a stream gets a comment."""
+    drain_timeout: NonNegativeFloat = 60
+    """Seconds that open streams have to finish after SIGTERM."""
+
+    routing: Literal["prefix", "round-robin"] = "prefix"
+    """How a request's engine is chosen."""
+    max_moves: NonNegativeInt = 2
+    """How many engine failures one stream may outlive."""
+    health_timeout: PositiveFloat = 5
+    """Seconds after which an engine that sends nothing and answers no health check is hung."""
+    stall_timeout: PositiveFloat = 30
+    """Seconds after which a silent stream is moved, and an engine that takes no step is hung."""
+
+    resume_timeout: PositiveFloat = 60
+    """Seconds that a resumable stream is kept with no reader."""
+    resume_bytes: PositiveInt = 256 << 20
+    """Bytes of events kept for all resumable streams. One stream may use a sixteenth."""
+    peers: Url | None = None
+    """dns+http://NAME:PORT of all replicas, so that any can reach a resumable stream's holder."""
+    replica_address: str | None = None
+    """This replica's IP address among --peers."""
+
+    store: Annotated[str, Field(pattern=r"^(redis|rediss|unix)://")] | None = None
+    """redis://... of a Valkey or Redis for conversations. Default: this process's memory."""
+    conversation_timeout: PositiveInt = 3600
+    """Seconds that an unused conversation is kept."""
+    conversation_bytes: PositiveInt = 1 << 30
+    """Bytes of conversations kept in memory. One may use a sixteenth, in any store."""
+
+    @property
+    def origins(self) -> list[str]:
+        """As a browser writes them."""
+        return [origin.lower().rstrip("/") for origin in self.allow_origin]
+
+    @model_validator(mode="after")
+    def _agree(self) -> Settings:
+        if self.api_key_file:
+            lines = [line.strip() for line in read_text(self.api_key_file).splitlines()]
+            keys = [line for line in lines if line and not line.startswith("#")]
+            if not keys:
+                raise ValueError(f"{self.api_key_file} holds no key")
+            self.api_key = [*self.api_key, *keys]
+        if not (self.api_key or self.allow_anonymous or is_loopback(self.host)):
+            raise ValueError(
+                f"--host {self.host} is open to other machines: "
+                "give --api-key, or --allow-anonymous to serve without one"
+            )
+        if self.upstream and self.engine:
+            raise ValueError("give --engine or --upstream, not both")
+        if self.dtype and (self.upstream or self.engine == "vllm"):
+            raise ValueError("--dtype is for the local engine; vLLM's own options go after --")
+        if bool(self.peers) != bool(self.replica_address):
+            raise ValueError("--peers and --replica-address go together")
+        return self

@@ -1,0 +1,61 @@
+"""The parts of a running gateway, which routes reach through their request."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from detok import Tokenizer
+from gateway.api.resumable import ResumableStreams
+from gateway.chat.chat import Chat
+from gateway.conversations.conversations import Conversations
+from gateway.engines.pool import Pool
+from gateway.errors import BadRequestError, UnavailableError
+from gateway.generation.planning import Planner
+from gateway.generation.traffic import Traffic
+from gateway.metrics import Metrics
+from gateway.model import ModelInfo
+from gateway.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """All that depends on the model, which is known only once an engine is up."""
+
+    info: ModelInfo
+    tokenizer: Tokenizer
+    planner: Planner
+    chat: Chat | None
+    since: int = field(default_factory=lambda: int(time.time()))
+
+    def require_chat(self) -> Chat:
+        if self.chat is None:
+            message = "This model has no chat template. Start the server with --chat-template."
+            raise BadRequestError(message, "messages")
+        return self.chat
+
+
+class Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.pool = Pool(settings)
+        self.metrics = Metrics(self.pool)
+        self.traffic = Traffic(settings, self.pool, self.metrics)
+        self.resumable = ResumableStreams(settings)
+        self.conversations = Conversations(settings)
+        self.requests_open = 0
+        self._served: Served | None = None
+
+    @property
+    def served(self) -> Served:
+        if self._served is None:
+            raise UnavailableError("loading", "The engine is not ready yet.")
+        return self._served
+
+    def serve(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        if name := self.settings.served_model_name:
+            info.names = list(dict.fromkeys([name, *info.names]))
+        planner = Planner(info, tokenizer, self.pool, self.traffic.max_choices)
+        self._served = Served(
+            info, tokenizer, planner, Chat.load(tokenizer, planner, self.settings)
+        )
