@@ -226,7 +226,7 @@ class ChatFormat(OpenAIFormat):
         if index not in self._unopened:
             return b""
         more = b""
-        if self._prompt_ids and len(self._unopened) == len(self._calls):
+        if self._prompt_ids:
             more = b',"prompt_token_ids":%b' % to_json(self._job.requests[0].prompt)
         self._unopened.remove(index)
         delta = {"role": "assistant", "content": ""}

@@ -1,0 +1,101 @@
+import contextlib
+import os
+from functools import cache
+from pathlib import Path
+
+import openai
+import pytest
+from hypothesis import settings
+
+from detok import Tokenizer
+from tests.support.scripted import ScriptedVllm
+from tests.support.servers import MODEL, eventually, tokenwire
+from tests.support.toy import make_toy_model
+
+pytest.register_assert_rewrite("tests.support.contract")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of outside test data: tokenizers, detok-cases.jsonl, client-requests.jsonl."""
+    return Path(os.environ["TOKENWIRE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def load():
+    return cache(Tokenizer.load)
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    return make_toy_model(tmp_path_factory.mktemp("toy"), top_p=0.9)
+
+
+@pytest.fixture(scope="session")
+def toy(toy_folder):
+    return Tokenizer.load(toy_folder)
+
+
+@pytest.fixture(scope="session")
+def ids(toy):
+    return lambda text: toy.encode(text, add_special_tokens=False)
+
+
+@pytest.fixture(scope="session")
+def _pair(toy_folder, toy):
+    with ScriptedVllm(toy_folder, toy) as engine:
+        with tokenwire("--upstream", engine.url, "--keep-alive", "0.4") as gateway:
+            yield engine, gateway.ready()
+            assert "Traceback" not in gateway.log
+
+
+@pytest.fixture
+def engine(_pair):
+    """The scripted engine behind `gateway`. No test may leave a request in it."""
+    _pair[0].reset()
+    yield _pair[0]
+    eventually(lambda: _pair[0].running == 0)
+
+
+@pytest.fixture
+def gateway(_pair, engine):
+    return _pair[1]
+
+
+@pytest.fixture
+def sdk(gateway):
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_engine(stack, toy_folder, toy):
+    return lambda **options: stack.enter_context(ScriptedVllm(toy_folder, toy, **options))
+
+
+@pytest.fixture
+def new_gateway(stack):
+    """Starts a gateway over some engines, and waits until all of them are in its pool."""
+
+    def start(engines, *arguments, **options):
+        upstreams = [word for engine in engines for word in ("--upstream", engine.url)]
+        gateway = stack.enter_context(tokenwire(*upstreams, *arguments, **options)).ready()
+        eventually(lambda: gateway.metric("tokenwire_engine_up") >= len(engines))
+        return gateway
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def local():
+    """The real model on the local engine."""
+    with tokenwire(MODEL, "--engine", "local") as server:
+        yield server.ready(timeout=900)

@@ -1,0 +1,170 @@
+import json
+import socket
+import time
+
+import pytest
+
+from tests.support.scripted import HANG, ScriptedVllm, chain
+from tests.support.servers import eventually, tokenwire
+from tests.support.sse import Streamed, generate, read_events, refusal
+
+ONE = {"prompt": [5], "max_tokens": 1}
+
+
+def key(name):
+    return {"authorization": f"Bearer {name}"}
+
+
+def send(server, data, receive_buffer=None):
+    client = socket.socket()
+    if receive_buffer:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+    client.settimeout(8)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(data)
+    return client
+
+
+@pytest.fixture(scope="module")
+def _guarded(toy_folder, toy, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.txt"
+    keys.write_bytes("# team keys\r\nfile-1 \r\n\r\nfile-2".encode("utf-8-sig"))
+    options = {
+        "API_KEY": "env-1, env-2", "API_KEY_FILE": str(keys), "ALLOW_ORIGIN": "https://app.test/",
+        "MAX_STREAMS": "3", "MAX_STREAMS_PER_KEY": "2", "MAX_BODY_BYTES": "10000",
+        "REQUEST_TIMEOUT": "0.5", "READER_TIMEOUT": "1", "KEEP_ALIVE": "0.4",
+    }  # fmt: skip
+    with ScriptedVllm(toy_folder, toy) as engine:
+        engine.context = 10**7
+        env = {f"TOKENWIRE_{name}": value for name, value in options.items()}
+        with tokenwire("--upstream", engine.url, env=env) as server:
+            server.engine = engine
+            yield server.ready()
+
+
+@pytest.fixture
+def guarded(_guarded):
+    _guarded.engine.reset()
+    yield _guarded
+    eventually(lambda: _guarded.metric("tokenwire_streams") == 0)
+
+
+def test_keys(guarded):
+    for name in ("env-1", "env-2", "file-1", "file-2"):
+        assert generate(guarded, key(name), **ONE).ids == chain([5], 1)
+    for headers in ({}, key("wrong"), key("# team keys"), {"authorization": "Basic env-1"}):
+        refusal(guarded.http.post("/v1/generate", json=ONE, headers=headers), 401)
+
+
+def test_every_route_needs_a_key_but_these(guarded):
+    open_paths = set()
+    for path, operations in guarded.http.get("/openapi.json").json()["paths"].items():
+        if any(guarded.http.request(method, path).status_code != 401 for method in operations):
+            open_paths.add(path)
+    assert open_paths == {"/health", "/health/live", "/metrics", "/v1/streams/{stream_id}"}
+    assert guarded.status("/") == guarded.status("/docs") == 200
+
+
+def test_origins(guarded, gateway):
+    def post(server, **headers):
+        return server.http.post("/v1/generate", json=ONE, headers=key("env-1") | headers)
+
+    refusal(post(guarded, origin="https://other.test"), 403)
+    refusal(post(gateway, origin="null"), 403)
+    assert post(gateway, origin=gateway.url).status_code == 200
+    assert post(guarded, origin="https://app.test").headers["access-control-allow-origin"]
+    preflight = {"origin": "https://app.test", "access-control-request-method": "POST"}
+    assert guarded.http.options("/v1/generate", headers=preflight).status_code == 200
+    refusal(post(gateway, origin="http://rebound.test", host="rebound.test"), 403)
+
+
+def test_stream_limits(guarded, stack):
+    guarded.engine.script = [7, HANG]
+
+    def post(name):
+        request = guarded.http.stream(
+            "POST", "/v1/generate", json={"prompt": [5]}, headers=key(name)
+        )
+        return stack.enter_context(request)
+
+    responses = [post(name) for name in ("env-1", "env-1", "env-1", "env-2", "env-2")]
+    assert [response.status_code for response in responses] == [200, 200, 429, 200, 503]
+    assert responses[2].headers["retry-after"] == responses[4].headers["retry-after"] == "1"
+    stack.close()
+
+
+def test_body_size(guarded):
+    for content in (b" " * 10001, iter([b" " * 6000] * 2)):
+        refusal(guarded.http.post("/v1/generate", content=content, headers=key("env-1")), 413)
+
+
+def test_slow_senders_are_dropped(guarded):
+    head = b"POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\n"
+    with (
+        send(guarded, b"") as silent,
+        send(guarded, head) as slow_head,
+        send(guarded, head + b"content-length: 9\r\n\r\n{") as slow_body,
+    ):
+        assert slow_body.recv(100).startswith(b"HTTP/1.1 408")
+        assert silent.recv(100) == slow_head.recv(100) == b""
+
+
+def test_endless_headers_are_refused(gateway):
+    with send(gateway, b"GET /health HTTP/1.1\r\nx: " + b"a" * 100_000) as client:
+        time.sleep(0.1)
+        client.sendall(b"a")
+        assert client.recv(100).startswith(b"HTTP/1.1 400")
+
+
+FLOOD = {"prompt": [5], "fields": ["token_ids", "logprobs", "bytes"], "top_logprobs": 20}
+
+
+def test_a_reader_that_falls_behind_loses_nothing_and_delays_nobody(new_engine, new_gateway):
+    engine = new_engine()
+    engine.context = 10**6
+    gateway = new_gateway([engine])
+    output = chain([5], 12_000)
+    engine.script = [output[i : i + 10] for i in range(0, len(output), 10)]
+    with gateway.http.stream("POST", "/v1/generate", json=FLOOD | {"max_tokens": 12_000}) as slow:
+        eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == 12_000)
+        assert generate(gateway, prompt=[5], max_tokens=10).ids == output[:10]
+        reply = Streamed.of(read_events(slow))
+    assert reply.ids == output and len(reply.joined("logprobs")) == 12_000
+    assert len(reply.events[-1]["token_ids"]) > 100
+
+
+def test_a_reader_that_stalls_for_good_is_dropped(guarded):
+    guarded.engine.script = [[7] * 10] * 1200 + [HANG]
+    body = json.dumps(FLOOD)
+    head = (
+        f"POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\ncontent-length: {len(body)}"
+    )
+    with send(guarded, f"{head}\r\n\r\n{body}".encode(), receive_buffer=4096):
+        eventually(lambda: guarded.engine.running == 1)
+        eventually(lambda: guarded.engine.running == 0)
+
+
+def test_one_log_line_with_the_request_id_and_no_prompt(guarded):
+    headers = key("env-1") | {"x-request-id": 'my"id'}
+    body = {"prompt": "confidential", "max_tokens": 2, "stream": False}
+    assert (
+        guarded.http.post("/v1/generate", json=body, headers=headers).headers["x-request-id"]
+        == 'my"id'
+    )
+    (line,) = eventually(lambda: [line for line in guarded.log.splitlines() if 'my\\"id' in line])
+    expected = {"route": "/v1/generate", "status": 200, "outcome": "ok", "completion_tokens": 2}
+    assert json.loads(line).items() >= expected.items()
+    assert "confidential" not in guarded.log and "env-1" not in guarded.log
+
+
+def test_metrics_count(gateway, engine):
+    counters = {
+        "tokenwire_prompt_tokens_total": 2,
+        "tokenwire_completion_tokens_total": 5,
+        "tokenwire_time_to_first_token_seconds_count": 1,
+        "tokenwire_token_gap_seconds_count": 4,
+        "tokenwire_requests_total": 1,
+    }
+    before = {name: gateway.metric(name) for name in counters}
+    generate(gateway, prompt=[5, 6], max_tokens=5)
+    assert {name: gateway.metric(name) - before[name] for name in counters} == counters

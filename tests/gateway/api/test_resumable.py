@@ -1,0 +1,77 @@
+from itertools import islice
+
+import pytest
+
+from tests.support.scripted import HANG, chain, chained, paced
+from tests.support.servers import eventually, free_port
+from tests.support.sse import Streamed, read_events, refusal
+
+BODY = {"prompt": [5], "max_tokens": 30, "resumable": True}
+
+
+def start_and_drop(gateway, count=3, headers=None, **body):
+    with gateway.http.stream("POST", "/v1/generate", json=BODY | body, headers=headers) as response:
+        return response.headers["location"], list(islice(read_events(response), count))
+
+
+def resume(gateway, location, last):
+    with gateway.http.stream("GET", location, headers={"last-event-id": last}) as response:
+        assert response.status_code == 200
+        return list(read_events(response))
+
+
+@pytest.fixture
+def slow(engine):
+    engine.script = lambda body: paced(chained(body), 0.01)
+
+
+def test_a_stream_goes_on_where_it_was_dropped(gateway, slow):
+    location, first = start_and_drop(gateway)
+    events = first + resume(gateway, location, first[-1]["id"])
+    assert [event["id"] for event in events] == [str(i) for i in range(1, 32)]
+    assert Streamed.of(events).ids == chain([5], 30)
+    assert resume(gateway, location, "") == events
+    assert gateway.http.get(location, headers={"last-event-id": "31"}).status_code == 204
+    for wrong in ("32", "x", "-1"):
+        refusal(gateway.http.get(location, headers={"last-event-id": wrong}))
+    assert location.rpartition("/")[2] not in gateway.log + gateway.http.get("/metrics").text
+
+
+def test_delete_cancels(gateway, engine):
+    engine.script = [7, HANG]
+    location, _ = start_and_drop(gateway, 1)
+    with gateway.http.stream("GET", location) as reader:
+        assert gateway.http.delete(location).status_code == 204
+        assert Streamed.of(read_events(reader)).error["code"] == "cancelled"
+    eventually(lambda: engine.running == 0)
+    refusal(gateway.http.get(location), 404)
+
+
+def test_the_address_is_the_credential_and_time_and_bytes_are_bounded(new_engine, new_gateway):
+    engine = new_engine()
+    limits = ("--resume-timeout", "1", "--resume-bytes", "160000", "--keep-alive", "0.4")
+    gateway = new_gateway([engine], "--api-key", "k", *limits)
+    key = {"authorization": "Bearer k"}
+    location, _ = start_and_drop(gateway, 500, key, max_tokens=200)
+    assert len(resume(gateway, location, "198")) == 3
+    assert refusal(gateway.http.get(location), 410).code == "events_dropped"
+
+    engine.script = [7, HANG]
+    location, _ = start_and_drop(gateway, 1, key)
+    assert engine.running == 1
+    eventually(lambda: engine.running == 0, timeout=3)
+    refusal(gateway.http.get(location), 404)
+
+
+def test_any_replica_reaches_the_holder(gateway, engine, slow, new_gateway):
+    port = free_port()
+    peers = ("--peers", f"dns+http://localhost:{port}")
+    holder = new_gateway([engine], *peers, "--replica-address", "127.0.0.1", port=port)
+    other = new_gateway(
+        [engine], *peers, "--replica-address", "127.0.0.2", port=port, host="127.0.0.2"
+    )
+    location, first = start_and_drop(holder)
+    assert Streamed.of(first + resume(other, location, "3")).ids == chain([5], 30)
+    assert other.http.get(location, headers={"last-event-id": "31"}).status_code == 204
+    assert other.http.delete(location).status_code == 204
+    refusal(other.http.get(location), 404)

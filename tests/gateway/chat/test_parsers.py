@@ -1,0 +1,129 @@
+import json
+from functools import cache
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from detok import Tokenizer
+from gateway.chat.chat import Prompt
+from gateway.chat.forced import any_call_grammar
+from schemas.messages import Tool
+from schemas.openai import ChatRequest
+from tests.support.chats import TOOLS, load_chat, make_chat
+
+OSLO, ROME = {"city": "Oslo; 철", "days": 2}, {"city": "Rome"}
+REQUEST = ChatRequest(messages=[{"role": "user", "content": "?"}], tools=TOOLS)
+chat_of = cache(make_chat)
+
+
+def as_json(arguments, key="arguments"):
+    return json.dumps({"name": "find", key: arguments}, ensure_ascii=False)
+
+
+def xml(arguments):
+    tags = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function=find>\n{tags}</function>\n</tool_call>"
+
+
+REPLIES = {
+    "hermes": f"<think>\nhm a<b\n</think>\n\nOk.\n<tool_call>\n{as_json(OSLO)}\n</tool_call>\n"
+    f"<tool_call>{as_json(ROME)}</tool_call>",
+    "qwen3-coder": f"<think>hm a<b</think>Ok.\n\n{xml(OSLO)}\n{xml(ROME)}",
+    "llama3": f"Ok.<|python_tag|>{as_json(OSLO, 'parameters')}; {as_json(ROME, 'parameters')}",
+    "mistral": f"Ok.[TOOL_CALLS][{as_json(OSLO)}, {as_json(ROME)}]",
+    "mistral-args": f"[THINK]hm a<b[/THINK]Ok.[TOOL_CALLS]find[ARGS]{json.dumps(OSLO)}"
+    f"[TOOL_CALLS]find[ARGS]{json.dumps(ROME)}",
+    "gemma4": '<|channel>thought\nhm a<b\n<channel|>Ok.<|tool_call>call:find{city:<|"|>Oslo; 철<|"|>,'
+    'days:2}<tool_call|><|tool_call>call:find{city:<|"|>Rome<|"|>}<tool_call|>',
+}
+
+
+def parse(chat, pieces, is_whole=True):
+    (parser,) = chat.parsers(REQUEST, Prompt([], ""), has_grammar=False)
+    parts = [*map(parser.feed, pieces), parser.finish("", is_whole=is_whole)]
+    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
+    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
+
+
+def split(data, text):
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=len(text))))
+    return [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+@pytest.mark.parametrize("name", REPLIES)
+@given(data=st.data())
+@settings(max_examples=30)
+def test_a_reply_parses_alike_however_it_is_split(toy, name, data):
+    text = REPLIES[name]
+    expected = ("hm a<b" if "hm" in text else "", "Ok.", [("find", OSLO), ("find", ROME)])
+    for pieces in ([text], list(text), split(data, text)):
+        assert parse(chat_of(toy, None, name), pieces) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_whole"),
+    [
+        ("hermes", "  plain <tool text \n", True),
+        ("hermes", 'a <tool_call>{"name": find}</tool_call> b', True),
+        ("hermes", '<tool_call>{"arguments": {}}</tool_call>', True),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud800"}}</tool_call>', True),
+        ("hermes", f"<tool_call>{as_json(ROME)}", False),
+        ("qwen3-coder", xml(OSLO)[:60], False),
+        ("llama3", '{"name": "Bob", "age": 3}', True),
+        ("llama3", f"It takes {as_json(ROME, 'parameters')}", True),
+        ("gemma4", "<|tool_call>call:find{city:", True),
+    ],
+)
+def test_what_is_not_a_whole_call_is_content(toy, name, text, is_whole):
+    for pieces in ([text], list(text)):
+        assert parse(chat_of(toy, None, name), pieces, is_whole) == ("", text, [])
+
+
+def test_a_models_own_response_template_comes_first(toy_folder):
+    source = AutoTokenizer.from_pretrained(toy_folder)
+    source.response_template = {
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {
+            "thinking": {"open": "((", "close": "))"},
+            "tool_calls": {"open": "@", "close": "@", "content": "json", "repeats": True},
+            "content": {"close": "<|im_end|>"},
+        },
+    }
+    text = f"((hm))Ok.@{as_json(ROME)}@"
+    assert parse(make_chat(Tokenizer(source)), list(text)) == ("hm", "Ok.", [("find", ROME)])
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("family", ["qwen3", "qwen2.5", "llama3", "tekken", "gemma4"])
+def test_a_call_as_the_real_template_writes_it(request, family):
+    chat = load_chat(request, family)
+    context = chat.context(REQUEST, has_grammar=False)
+    call = {"id": "abcdefghi", "function": {"name": "find", "arguments": OSLO}}
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    rendered = chat.template.render(messages, type(context)(context.tools, {}, False))
+    ids = chat.tokenizer.encode(
+        chat.format.template.truncate_past_last_anchor(rendered), add_special_tokens=False
+    )
+    end = next(position for position, token_id in enumerate(ids) if token_id in chat.eos_ids)
+    pieces = map(chat.tokenizer.stream(keep=chat.format.keep).push, ids[:end])
+    assert parse(chat, pieces) == ("", "", [("find", OSLO)])
+
+
+def test_the_schema_of_required_calls_keeps_each_tools_references():
+    def tool(name, kind):
+        parameters = {"properties": {"x": {"$ref": "#/$defs/X"}}, "$defs": {"X": {"type": kind}}}
+        return Tool.model_validate(
+            {"type": "function", "function": {"name": name, "parameters": parameters}}
+        )
+
+    grammar = any_call_grammar([tool("a", "integer"), tool("b", "string")], parallel=True)
+    is_valid = jsonschema.Draft202012Validator(json.loads(grammar["json"])).is_valid
+    assert is_valid([{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {"x": "1"}}])
+    assert not is_valid([{"name": "b", "arguments": {"x": 1}}])
+    assert not is_valid([])

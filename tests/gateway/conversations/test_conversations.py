@@ -1,0 +1,185 @@
+import json
+import secrets
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gateway.conversations.turns import Tree
+from schemas.conversations import Conversation
+from tests.support.chats import TOOLS
+from tests.support.scripted import CUT, HANG
+from tests.support.servers import eventually, redis_server
+from tests.support.sse import refusal
+
+END = 3
+
+
+class Client:
+    def __init__(self, gateway, name=None, key="none"):
+        self.gateway = gateway
+        self.path = f"/conversations/{name or secrets.token_hex()}"
+        self.headers = {"authorization": f"Bearer {key}"}
+
+    def post(self, *texts, **options):
+        roles = ("user", "assistant")
+        messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
+        body = {"messages": messages} | options
+        return self.gateway.http.post(
+            f"{self.path}/v1/chat/completions", json=body, headers=self.headers
+        )
+
+    def say(self, *texts, **options):
+        response = self.post(*texts, **options)
+        assert response.status_code == 200, response.text
+        return response.headers["x-conversation-turn"]
+
+    def request(self, method):
+        return self.gateway.http.request(method, self.path, headers=self.headers)
+
+    def shape(self):
+        """How many turns each branch has."""
+        return sorted(len(b.turns) for b in Conversation(**self.request("GET").json()).branches)
+
+
+@pytest.fixture
+def client(gateway, engine, ids):
+    engine.script = [*ids("up"), END]
+    return Client(gateway)
+
+
+def test_turns_extend_and_add_up_to_a_sample(client, engine):
+    assert [client.say("a"), client.say("a", "up", "b", max_tokens=1)] == ["started", "extended"]
+    (branch,) = Conversation(**client.request("GET").json()).branches
+    sampled = [(branch.token_ids[t.start : t.end], t.finish_reason) for t in branch.turns]
+    assert sampled == [(engine.script, "stop"), (engine.script[:1], "length")]
+    assert client.post("a").json()["choices"][0]["logprobs"] is None
+    assert client.request("DELETE").status_code == 204
+    refusal(client.request("GET"), 404)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "shape"),
+    [
+        (("a", "up", "b"), {}, [2, 2]),
+        (("a", "up", "edited", "up", "c"), {}, [2, 2]),
+        (("a", "edited", "b"), {}, [1, 2]),
+        (("a", "up", "b", "up", "c"), {"tools": TOOLS}, [1, 2]),
+        (("a", "up", "b", "up", "c"), {"n": 2}, [3, 3]),
+    ],
+    ids=["retry", "edited user", "edited reply", "changed tools", "n"],
+)
+def test_branches(client, texts, options, shape):
+    client.say("a")
+    client.say("a", "up", "b")
+    assert client.say(*texts, **options) == "branched"
+    assert client.shape() == shape
+
+
+def test_concurrent_turns_branch(client, engine):
+    client.say("a")
+    engine.script = [0.4, *engine.script]
+    with ThreadPoolExecutor() as pool:
+        outcomes = pool.map(lambda text: client.say("a", "up", text), "bc")
+    assert (sorted(outcomes), client.shape()) == (["branched", "extended"], [2, 2])
+
+
+def test_replies_that_say_the_same_are_told_apart_by_their_reasoning(client, engine, ids, toy):
+    for thought in ("red", "blue"):
+        engine.script = [*ids(f"<think>{thought}</think>up"), END]
+        client.say("a")
+    reply = {"role": "assistant", "content": "up", "reasoning": "red"}
+    client.say(messages=[{"role": "user", "content": "a"}, reply, {"role": "user", "content": "b"}])
+    assert "red" in toy.decode(engine.last["token_ids"])
+
+
+def test_a_prefilled_reply_is_extended(client):
+    client.say("a", "Go ", continue_final_message=True)
+    assert client.say("a", "Go up", "b") == "extended"
+
+
+def test_a_failed_or_abandoned_turn_stores_nothing(client, engine, gateway):
+    engine.script = [7, 0.02, CUT]
+    assert "engine_failed" in client.post("a", stream=True).text
+    engine.script = [7, HANG]
+    body = json.dumps({"messages": [{"role": "user", "content": "a"}], "stream": True})
+    with socket.create_connection(("127.0.0.1", gateway.port)) as raw:
+        head = f"POST {client.path}/v1/chat/completions HTTP/1.1\r\ncontent-length: {len(body)}"
+        raw.sendall(f"{head}\r\n\r\n{body}".encode())
+        raw.recv(100)
+    eventually(lambda: engine.running == 0)
+    refusal(client.request("GET"), 404)
+
+
+def test_a_conversation_keeps_to_its_key_and_its_engine(new_engine, new_gateway, ids):
+    engines = [new_engine() for _ in range(3)]
+    for engine in engines:
+        engine.script = [*ids("up"), END]
+    gateway = new_gateway(engines, "--api-key", "ann", "--api-key", "bo")
+    ann, bo = Client(gateway, "same", "ann"), Client(gateway, "same", "bo")
+    for turns in range(6):
+        ann.say(*["a", "up"] * turns, "a")
+    assert sorted(len(engine.requests) for engine in engines) == [0, 0, 6]
+    refusal(bo.request("GET"), 404)
+    refusal(bo.request("DELETE"), 404)
+    assert ann.shape() == [6]
+
+
+def test_a_full_store_refuses_new_conversations_and_idle_ones_expire(new_engine, new_gateway, ids):
+    engine = new_engine()
+    engine.script = [*ids("up"), END]
+    gateway = new_gateway([engine], "--conversation-bytes", "16000", "--conversation-timeout", "2")
+    first = Client(gateway)
+    first.say("a")
+    statuses = [Client(gateway).post("a").status_code for _ in range(40)]
+    assert statuses[0] == 200 and statuses[-1] == 503
+    assert first.say("a", "up", "b" * 200) == "extended"
+    assert refusal(first.post("a", "up", "c"), 413).code == "conversation_too_large"
+    time.sleep(2.1)
+    assert Client(gateway).say("a") == "started"
+    refusal(first.request("GET"), 404)
+
+
+@pytest.mark.tools
+def test_replicas_share_a_store(new_engine, new_gateway, ids):
+    engine = new_engine()
+    engine.script = [*ids("up"), END]
+    with redis_server() as redis:
+        store = ("--store", f"redis://127.0.0.1:{redis.port}")
+        one, two = (Client(new_gateway([engine], *store), "shared") for _ in range(2))
+        one.say("a")
+        assert two.say("a", "up", "b", stream=True) == "extended"
+        one.gateway.kill()
+        one.gateway.start().ready()
+        assert one.say("a", "up", "b", "up", "c") == "extended"
+        assert two.shape() == [3]
+
+        redis.kill()
+        assert refusal(two.post("a"), 503).code == "store_down"
+        assert two.gateway.http.post("/v1/generate", json={"prompt": "a"}).status_code == 200
+        redis.start()
+        eventually(lambda: two.post("a").status_code == 200)
+        assert one.request("DELETE").status_code == 204
+
+
+@pytest.mark.tools
+def test_a_full_redis_refuses_new_conversations(new_engine, new_gateway):
+    with redis_server("--maxmemory", "100kb") as redis:
+        gateway = new_gateway([new_engine()], "--store", f"redis://127.0.0.1:{redis.port}")
+        assert refusal(Client(gateway).post("a"), 503).code == "store_full"
+
+
+def test_a_record_of_format_1_opens():
+    record = (
+        b"\x89\xa7version\x01\xa2id\xa1a\xa6parent\xc0\xa3key\xc4\x01k\xa7details\x90"
+        b"\xa6prompt\xc4\x04\x05\x00\x00\x00\xa7sampled\xc4\x04\x00\x01\x00\x00"
+        b"\xa8logprobs\xc4\x08\x00\x00\x00\x00\x00\x00\xe0\xbf\xadfinish_reason\xa4stop"
+    )
+    tree = Tree([record])
+    assert tree.branch(*tree.leaves()) == {
+        "token_ids": [5, 256],
+        "mask": [0, 1],
+        "logprobs": [0.0, -0.5],
+        "turns": [{"start": 1, "end": 2, "finish_reason": "stop"}],
+    }

@@ -1,0 +1,52 @@
+"""The gateway's chat machinery over any tokenizer and template, with no server."""
+
+import pytest
+
+from gateway.chat.chat import Chat
+from gateway.generation.planning import Planner
+from gateway.model import ModelInfo
+from tests.support.servers import MODEL
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "find",
+            "description": "Find a place",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+            },
+        },
+    }
+]
+FAMILIES = [
+    "toy",
+    "smollm2",
+    *(
+        pytest.param(name, marks=pytest.mark.shared)
+        for name in ("qwen3", "qwen2.5", "llama3", "gemma4")
+    ),
+]
+TEKKEN = pytest.param("tekken", marks=pytest.mark.shared)
+
+
+def locate(request, family):
+    """The family's tokenizer, and its template if that is not the tokenizer's own."""
+    if family in ("toy", "smollm2"):
+        return request.getfixturevalue("toy_folder") if family == "toy" else MODEL, None
+    folder = request.getfixturevalue("data") / "tokenizers"
+    if family == "qwen2.5":
+        return folder / "qwen3", (folder / "qwen3/qwen2.5-template.jinja").read_text()
+    return folder / family, None
+
+
+def make_chat(tokenizer, template=None, reply_format=None):
+    info = ModelInfo(names=["m"], root="m", context_length=10**6)
+    planner = Planner(info, tokenizer, None, 128)
+    return Chat(tokenizer, planner, {"default": template or tokenizer.chat_template}, reply_format)
+
+
+def load_chat(request, family):
+    source, template = locate(request, family)
+    return make_chat(request.getfixturevalue("load")(source), template)

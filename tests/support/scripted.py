@@ -1,0 +1,185 @@
+"""A server with vLLM's routes whose output a test scripts. It runs in a thread of the test."""
+
+import asyncio
+import json
+import threading
+import zlib
+
+from aiohttp import web
+
+from tests.support.servers import free_port
+
+CUT = "cut"  # The connection is dropped.
+ABORT = "abort"  # What the Python front end does on SIGTERM.
+ERROR = "error"  # An error event with code 500.
+HANG = "hang"
+
+
+def chain(prompt, count):
+    """Each id depends only on those before it, so any engine continues the same output."""
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(4 + zlib.crc32(repr((len(ids), ids[-3:])).encode()) % 256)
+    return ids[len(prompt) :]
+
+
+def chained(body):
+    return chain(body["token_ids"], body["sampling_params"]["max_tokens"])
+
+
+def paced(steps, seconds):
+    return [item for step in steps for item in (step, float(seconds))]
+
+
+class ScriptedVllm:
+    """`script` is a list of steps, or makes one from a request's body.
+
+    A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it is,
+    or one of the words above. A script that is an int is a status to refuse with.
+    """
+
+    def __init__(self, folder, tokenizer, *, host="127.0.0.1", port=None, start=True):
+        self.host, self.port = host, port or free_port()
+        self.url = f"http://{host}:{self.port}"
+        self.root = str(folder)
+        self.tokenizer = tokenizer
+        self.context = 4096
+        self.key = None
+        self.scale_out = True
+        self.reset()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._runner = None
+        if start:
+            self.start()
+
+    def reset(self):
+        self.script = chained
+        self.requests = []
+        self.headers = []
+        self.running = 0
+        self.health = 200
+        self.frozen = False
+        self.core_frozen = False
+        self.weights = "default"
+        self.logprob = -0.5
+        self.adapters = []
+
+    @property
+    def last(self):
+        return self.requests[-1]
+
+    def start(self):
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+
+    def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), self._loop).result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _start(self):
+        app = web.Application(client_max_size=1 << 28)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=8192).start()
+
+    async def _thaw(self, core=False):
+        while self.frozen or (core and self.core_frozen):
+            await asyncio.sleep(0.02)
+
+    async def _handle(self, request):
+        await self._thaw(core=request.path == "/health_generate")
+        if request.path.startswith("/health"):
+            return web.Response(status=self.health)
+        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if request.path == "/v1/models":
+            base = {"id": "toy", "root": self.root, "parent": None, "max_model_len": self.context}
+            adapters = [{"id": name, "root": name, "parent": "toy"} for name in self.adapters]
+            return web.json_response({"data": [base, *adapters]})
+        if request.path == "/tokenize":
+            text = (await request.json())["prompt"]
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            return web.json_response({"tokens": ids})
+        if request.path != "/inference/v1/generate":
+            return web.Response(status=404)
+        body = await request.json()
+        if not (self.scale_out and body["token_ids"]):
+            return web.Response(status=400 if self.scale_out else 403)
+        self.requests.append(body)
+        self.headers.append(request.headers)
+        self.running += 1
+        try:
+            return await self._generate(request, body)
+        finally:
+            self.running -= 1
+
+    async def _generate(self, request, body):
+        steps = self.script(body) if callable(self.script) else self.script
+        if isinstance(steps, int):
+            error = {"message": "Scripted refusal.", "code": steps}
+            return web.json_response({"error": error}, status=steps)
+        params = body["sampling_params"]
+        if not body["stream"]:
+            rows = [
+                {i: {"logprob": -2.0, "rank": 2}, 4: {"logprob": -1.0}} for i in body["token_ids"]
+            ]
+            chunk = self._chunk(params, [steps[0]], "length")
+            return web.json_response(chunk | {"prompt_logprobs": [None, *rows[1:]]})
+
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        count = 0
+        for step in steps:
+            await self._thaw(core=True)
+            reason = None
+            if isinstance(step, float):
+                await asyncio.sleep(step)
+                continue
+            if step == CUT:
+                request.transport.close()
+                return response
+            if step == HANG:
+                await asyncio.Event().wait()
+            if step == ERROR:
+                chunk, reason = {"error": {"message": "at 10.0.0.7", "code": 500}}, ERROR
+            elif step == ABORT:
+                chunk, reason = self._chunk(params, [], ABORT), ABORT
+            elif isinstance(step, dict):
+                chunk = step
+            else:
+                ids = step if isinstance(step, list) else [step]
+                count += len(ids)
+                if ids[-1] in params["stop_token_ids"] and count > params["min_tokens"]:
+                    reason = "stop"
+                elif count >= params["max_tokens"]:
+                    reason = "length"
+                chunk = self._chunk(params, ids, reason)
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            if reason:
+                break
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    def _chunk(self, params, ids, reason):
+        choice = {"index": 0, "token_ids": ids, "finish_reason": reason, "logprobs": None}
+        if (width := params.get("logprobs")) is not None:
+            choice["logprobs"] = {"content": [self._position(i, width) for i in ids]}
+        if reason:
+            choice["weight_versions"] = [{"version": self.weights}]
+        return {"choices": [choice]}
+
+    def _position(self, token_id, width):
+        top = [
+            {"token_id": token_id + rank, "logprob": self.logprob and self.logprob - rank}
+            for rank in range(max(width, 1))
+        ]
+        return top[0] | {"top_logprobs": top}

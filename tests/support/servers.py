@@ -1,0 +1,150 @@
+"""Real server processes on loopback, for the tests and the benchmarks."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_given_out = set()
+
+
+def free_port():
+    """Below the ephemeral range, so that no client socket takes it while a server starts."""
+    for port in range(10000 + os.getpid() % 190 * 100, 32000):
+        if port not in _given_out:
+            _given_out.add(port)
+            with contextlib.suppress(OSError), socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+                return port
+    raise OSError("No free port")
+
+
+def eventually(condition, timeout=10, interval=0.02):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held"
+        time.sleep(interval)
+    return result
+
+
+class Process:
+    def __init__(self, command, port, env=None, host="127.0.0.1"):
+        self.port = port
+        self.url = f"http://{host}:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self._command = list(map(str, command))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENWIRE_")}
+        self._env = inherited | QUIET | (env or {})
+        self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self._command,
+            env=self._env,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.http.close()
+        self._output.close()
+
+    @property
+    def log(self):
+        return Path(self._output.name).read_text(errors="replace")
+
+    def status(self, path="/health"):
+        try:
+            return self.http.get(path, timeout=2).status_code
+        except httpx.TransportError:
+            return None
+
+    def ready(self, path="/health", timeout=300):
+        def is_ready():
+            assert self.process.poll() is None, self.log[-4000:]
+            return self.status(path) == 200
+
+        try:
+            eventually(is_ready, timeout)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def exit_code(self, timeout=60):
+        return self.process.wait(timeout)
+
+    def signal_all(self, number):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        self.signal_all(signal.SIGKILL)
+        self.process.wait()
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=sys.executable):
+    port = port or free_port()
+    command = [python, "-m", "gateway", "serve", "--host", host, "--port", port, *arguments]
+    return Process(command, port, env, host)
+
+
+def standin(mode="replay", step_ms=5, trace=None):
+    env = {"STANDIN_MODE": mode, "STANDIN_STEP_MS": str(step_ms)}
+    return env | ({"STANDIN_TRACE": str(trace)} if trace else {})
+
+
+def vllm_serve(*arguments, rust=False, env=None, model=MODEL, scale_out=True):
+    port = free_port()
+    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *arguments]
+    command += ["--enable-scale-out"] * scale_out
+    front_end = {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
+    return Process(command, port, (env or standin()) | front_end)
+
+
+def redis_server(*arguments):
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *arguments]
+    server = Process(command, port)
+    eventually(lambda: "Ready to accept" in server.log)
+    return server
