@@ -89,7 +89,7 @@ class Metrics(Collector):
         yield _by_engine("up", "1 if it takes work.", {name: name in ready for name in loads})
         yield _by_engine("streams", "This gateway's streams on it.", dict(loads))
         for key, description in _SCHEDULER.items():
-            values = {engine.name: engine.stats[key] for engine in pool.ready if engine.stats}
+            values = {engine.name: stats[key] for engine in pool.ready if (stats := engine.stats())}
             yield _by_engine(key, description, values)
 
 

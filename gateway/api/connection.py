@@ -13,6 +13,8 @@ from typing import Any, Protocol, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gateway.api.outlet import Outlet
+
 SCOPE_KEY = "tokenwire.connection"
 MAX_HEAD_BYTES = 64 << 10
 
@@ -24,10 +26,8 @@ class Watcher(Protocol):
 
 
 class Connection(HttpToolsProtocol):
+    outlet: Outlet
     watcher: Watcher | None = None
-    is_closed = False
-    is_full = False
-    """The client is not taking what we write."""
 
     _reading_since: float | None = None
     _head_bytes: int | None = 0
@@ -36,11 +36,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.outlet = Outlet(transport)
         self._reading_since = monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.is_closed = True
+        self.outlet.is_closed = True
         if self.watcher is not None:
             self.watcher.on_disconnect()
 
@@ -70,18 +71,14 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.is_full = True
+        self.outlet.is_full = True
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.is_full = False
+        self.outlet.is_full = False
         self._unsent = 0
         if self.watcher is not None:
             asyncio.get_running_loop().call_soon(self.watcher.on_writable)
-
-    def write_chunk(self, data: bytes) -> None:
-        """Add to a chunked response that has started."""
-        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def drop_if_slow(self, now: float, request_timeout: float, reader_timeout: float) -> None:
         unsent = self.transport.get_write_buffer_size()

@@ -14,6 +14,7 @@ import msgspec
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Receive, Scope, Send
 
+from gateway.api import outlet
 from gateway.api.connection import SCOPE_KEY, Connection
 from gateway.errors import ApiError
 from schemas.link import TRACEPARENT
@@ -122,6 +123,7 @@ class Exchange:
         await self.send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def end(self, body: bytes = b"") -> None:
+        outlet.flush()
         await self._send({"type": "http.response.body", "body": body})
 
     async def reply(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:

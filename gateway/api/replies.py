@@ -74,11 +74,23 @@ class Opening:
 class Reply:
     """Ties a generation's life to its client's connection."""
 
+    __slots__ = (
+        "_backlog",
+        "_commit",
+        "_connection",
+        "_ended",
+        "_exchange",
+        "_generation",
+        "_outlet",
+        "_wire",
+    )
+
     def __init__(
         self, exchange: Exchange, job: Job, wire: WireFormat, commit: Commit | None
     ) -> None:
         self._exchange = exchange
         self._connection = exchange.connection
+        self._outlet = exchange.connection.outlet
         self._generation = make_generation(exchange, job)
         self._wire = wire
         self._commit = commit
@@ -87,7 +99,7 @@ class Reply:
 
     async def run(self, headers: Mapping[str, str]) -> None:
         connection, generation = self._connection, self._generation
-        if connection.is_closed:
+        if connection.outlet.is_closed:
             raise disconnected()
         generation.start(self)
         connection.watcher = self
@@ -134,6 +146,8 @@ class CollectedReply(Reply):
 
 
 class StreamedReply(Reply):
+    __slots__ = ("_early", "_is_behind", "_last_events", "_opening", "_quiet_since", "_wrote")
+
     def __init__(
         self, exchange: Exchange, job: Job, wire: WireFormat, commit: Commit | None
     ) -> None:
@@ -149,14 +163,14 @@ class StreamedReply(Reply):
         self._quiet_since = monotonic()
 
     def update(self, update: Update) -> None:
-        if self._is_behind or self._connection.is_full:
+        if self._is_behind or self._outlet.is_full:
             self._hold(update)
         elif event := self._wire.event(update):
             if self._commit and update.finish_reason:
                 self._last_events.append(event)
                 return
             # From the step loop straight to the socket: no task wakes for a token.
-            self._connection.write_chunk(event)
+            self._outlet.send_chunk(event)
             self._wrote = True
 
     def close(self, error: ApiError | None) -> None:
@@ -167,7 +181,7 @@ class StreamedReply(Reply):
         if self._wrote or self._is_behind:
             self._wrote, self._quiet_since = False, now
         elif now - self._quiet_since >= self._exchange.gateway.settings.keep_alive:
-            self._connection.write_chunk(KEEP_ALIVE)
+            self._outlet.send_chunk(KEEP_ALIVE)
             self._quiet_since = now
 
     def on_writable(self) -> None:
@@ -204,6 +218,6 @@ class StreamedReply(Reply):
             self._backlog.add(update)
 
     def _catch_up(self, updates: list[Update]) -> None:
-        self._is_behind = self._connection.is_closed
+        self._is_behind = self._outlet.is_closed
         for update in updates:
             self.update(update)

@@ -85,7 +85,7 @@ class KeptStream:
         exchange.connection.watcher = self
         await self._opening.wait()
         exchange.connection.watcher = None
-        error = disconnected() if exchange.connection.is_closed else self.error
+        error = disconnected() if exchange.connection.outlet.is_closed else self.error
         if error and (error.status < 500 or self.count == 1):
             self.discard(error)
             raise error
@@ -155,13 +155,14 @@ class Reader:
         self.exchange = exchange
         self._stream = stream
         self._connection = exchange.connection
+        self._outlet = exchange.connection.outlet
         self._sent = after
         self._last_write = monotonic()
         self._done: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
         self._connection.watcher = self
-        if self._connection.is_closed:
+        if self._outlet.is_closed:
             self.on_disconnect()
         self.on_writable()
         try:
@@ -173,14 +174,12 @@ class Reader:
         await self.exchange.end(self._stream.wire.ending({}, error) if error else b"")
 
     def keep_alive(self, if_quiet_since: float) -> None:
-        if self._last_write <= if_quiet_since and not (
-            self._done.done() or self._connection.is_full
-        ):
+        if self._last_write <= if_quiet_since and not (self._done.done() or self._outlet.is_full):
             self._write(KEEP_ALIVE)
 
     def on_writable(self) -> None:
         stream = self._stream
-        if self._done.done() or self._connection.is_full:
+        if self._done.done() or self._outlet.is_full:
             return
         missing = stream.count - self._sent
         if missing > len(stream.events):
@@ -198,7 +197,7 @@ class Reader:
             self._done.set_result(disconnected())
 
     def _write(self, data: bytes) -> None:
-        self._connection.write_chunk(data)
+        self._outlet.send_chunk(data)
         self._last_write = monotonic()
 
 

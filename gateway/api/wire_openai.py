@@ -31,6 +31,22 @@ class OpenAIFormat(ABC):
     _CHUNK: str
     _WHOLE: str
 
+    __slots__ = (
+        "_bytes",
+        "_envelope",
+        "_final_usage",
+        "_head",
+        "_ids",
+        "_ids_as_names",
+        "_job",
+        "_prompt_ids",
+        "_running_usage",
+        "_sent",
+        "_text",
+        "_tokenizer",
+        "_unopened",
+    )
+
     def __init__(self, request: OpenAIRequest, job: Job, tokenizer: Tokenizer, model: str) -> None:
         self._job = job
         self._tokenizer = tokenizer
@@ -50,7 +66,8 @@ class OpenAIFormat(ABC):
         self._text = "text" in request.fields
         self._bytes = "bytes" in request.fields
         self._ids_as_names = request.return_tokens_as_token_ids
-        self._unopened = set(range(len(job.requests)))
+        self._unopened = (1 << len(job.requests)) - 1
+        """A bit for each choice that has had no chunk yet."""
 
     def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
         last = b""
@@ -66,6 +83,11 @@ class OpenAIFormat(ABC):
 
     @abstractmethod
     def _whole_choice(self, update: Update) -> dict[str, Any]: ...
+
+    def _is_first(self, index: int) -> bool:
+        bit = self._unopened & 1 << index
+        self._unopened ^= bit
+        return bool(bit)
 
     def _chunk(self, choice: dict[str, Any], new_ids: int, more: bytes = b"") -> bytes:
         if self._running_usage:
@@ -94,6 +116,8 @@ class CompletionFormat(OpenAIFormat):
     _ID = "cmpl"
     _CHUNK = _WHOLE = "text_completion"
 
+    __slots__ = ("_offsets", "_prompts", "_request")
+
     def __init__(
         self,
         request: CompletionRequest,
@@ -119,8 +143,7 @@ class CompletionFormat(OpenAIFormat):
             "finish_reason": update.finish_reason,
         }
         self._add_extras(choice, update)
-        if self._unopened and update.index in self._unopened:
-            self._unopened.remove(update.index)
+        if self._unopened and self._is_first(update.index):
             self._open(choice, update)
         elif update.scores is not None:
             choice["logprobs"] = self._logprobs(update.index, update.token_ids, update.scores)
@@ -182,6 +205,8 @@ class ChatFormat(OpenAIFormat):
     _CHUNK = "chat.completion.chunk"
     _WHOLE = "chat.completion"
 
+    __slots__ = ("_calls", "_parsers", "_says_every_id", "_shows_logprobs")
+
     def __init__(
         self,
         request: ChatRequest,
@@ -223,12 +248,11 @@ class ChatFormat(OpenAIFormat):
         return self._choice(update, "message", message)
 
     def _open(self, index: int) -> bytes:
-        if index not in self._unopened:
+        if not self._is_first(index):
             return b""
         more = b""
         if self._prompt_ids:
             more = b',"prompt_token_ids":%b' % to_json(self._job.requests[0].prompt)
-        self._unopened.remove(index)
         delta = {"role": "assistant", "content": ""}
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         return self._chunk(choice, 0, more)

@@ -97,8 +97,6 @@ class Engine(ABC):
         self.name = name
         self.adapters: list[str] = []
         self.weight_version: str | None = None
-        self.stats: dict[str, float] = {}
-        """The scheduler's figures, from an engine that reports them."""
         self.last_output = 0.0
         self.suspect = asyncio.Event()
         """Set when the engine fails a request, until a health check clears it."""
@@ -124,6 +122,10 @@ class Engine(ABC):
         for request_id in list(self._listeners):
             self._cancel(request_id)
             self._fail(request_id, failure)
+
+    def stats(self) -> dict[str, float]:
+        """The scheduler's figures, from an engine that reports them."""
+        return {}
 
     async def is_healthy(self) -> bool:
         """Whether the engine takes new work. A hung one need not answer."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -77,6 +77,7 @@ class Core:
         self.client = EngineCoreClient.make_async_mp_client(
             config, Executor.get_class(config), not options.disable_log_stats
         )
+        self.is_single = config.parallel_config.data_parallel_size == 1
         self.schedules_by_priority = config.scheduler_config.policy == "priority"
 
         loaded = config.model_config
@@ -101,6 +102,60 @@ class Core:
         )
 
 
+class _Shortcut:
+    """Reads steps off the core client's socket in the event loop's own callback.
+
+    The client's way there is a future, a task, a queue and another task, which costs as much as
+    thirty tokens. It still gets every message that is not a plain step, through `recv_multipart`.
+    With data parallelism it balances by what it reads, so there it keeps its socket.
+    """
+
+    def __init__(self, client: Any, on_step: Callable[[Any], None]) -> None:
+        import zmq
+
+        resources = client.resources
+        real = resources.output_socket
+        self._socket = zmq.Socket.shadow(real.underlying)
+        self._descriptor = self._socket.getsockopt(zmq.FD)
+        self._events, self._readable = int(zmq.EVENTS), int(zmq.POLLIN)
+        self._client = client
+        self._on_step = on_step
+        self._others: asyncio.Queue[list[Any]] = asyncio.Queue()
+        resources.output_socket = self
+        client._ensure_output_queue_task()
+        resources.output_socket = real
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._descriptor, self._read)
+        self._loop.call_soon(self._read)
+
+    async def recv_multipart(self, copy: bool) -> list[Any]:
+        return await self._others.get()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._descriptor)
+
+    def _read(self) -> None:
+        socket = self._socket
+        if self._client.resources.engine_dead:  # The client is closing the socket.
+            self.close()
+            return
+        if not socket.get(self._events) & self._readable:
+            return
+        frames = [socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
+        if socket.get(self._events) & self._readable:  # ZeroMQ signals only a change of state.
+            self._loop.call_soon(self._read)
+        try:
+            step = self._client.decoder.decode(frames)
+        except msgspec.DecodeError:  # A dying core's last message is a bare word.
+            step = None
+        if step is None or step.utility_output:
+            self._others.put_nowait(frames)
+        else:
+            self._on_step(step)
+
+
 class VllmEngine(Engine):
     def __init__(self, core: Core) -> None:
         from vllm import SamplingParams
@@ -119,8 +174,19 @@ class VllmEngine(Engine):
         """How many alternatives each request that wants scores asked for."""
         self._outbox: asyncio.Queue[Any] = asyncio.Queue()
         """Requests to add, and ids to abort. One queue keeps an abort behind its request."""
+        self._scheduler: Any = None
+        self._shortcut = _Shortcut(core.client, self._on_step) if core.is_single else None
         self._spawn(self._read())
         self._spawn(self._write())
+
+    def stats(self) -> dict[str, float]:
+        if (stats := self._scheduler) is None:
+            return {"running": 0, "waiting": 0, "kv_cache_usage": 0}
+        return {
+            "running": stats.num_running_reqs,
+            "waiting": stats.num_waiting_reqs + stats.num_skipped_waiting_reqs,
+            "kv_cache_usage": stats.kv_cache_usage,
+        }
 
     async def wait_for_step(self) -> None:
         client = self._core.client
@@ -128,6 +194,8 @@ class VllmEngine(Engine):
 
     async def close(self) -> None:
         await super().close()
+        if self._shortcut:
+            self._shortcut.close()
         self._core.client.shutdown()
 
     def _start(self, request: EngineRequest) -> None:
@@ -193,30 +261,25 @@ class VllmEngine(Engine):
         client = self._core.client
         try:
             while True:
-                step = await client.get_output_async()
-                self.weight_version = step.weight_version or self.weight_version
-                if step.packed_logprobs is None:
-                    self._deliver(
-                        [
-                            Delta(output.request_id, output.new_token_ids)
-                            if output.finish_reason is None
-                            and output.new_prompt_logprobs_tensors is None
-                            else self._delta(output, None)
-                            for output in step.outputs
-                        ]
-                    )
-                else:
-                    self._deliver(self._scored_deltas(step.outputs, step.packed_logprobs))
-                if (stats := step.scheduler_stats) is not None:
-                    self.stats = {
-                        "running": stats.num_running_reqs,
-                        "waiting": stats.num_waiting_reqs + stats.num_skipped_waiting_reqs,
-                        "kv_cache_usage": stats.kv_cache_usage,
-                    }
-                if not client.outputs_queue.empty():
-                    await asyncio.sleep(0)  # Behind the engine, this loop would never yield.
+                self._on_step(await client.get_output_async())
+                await asyncio.sleep(0)  # Behind the engine, this loop would never yield.
         except Exception as error:
             self._exit(f"vLLM's engine core is gone: {error}")
+
+    def _on_step(self, step: Any) -> None:
+        self.weight_version = step.weight_version or self.weight_version
+        self._scheduler = step.scheduler_stats or self._scheduler
+        if step.packed_logprobs is not None:
+            self._deliver(self._scored_deltas(step.outputs, step.packed_logprobs))
+        elif step.outputs:
+            self._deliver(
+                [
+                    Delta(output.request_id, output.new_token_ids)
+                    if output.finish_reason is None and output.new_prompt_logprobs_tensors is None
+                    else self._delta(output, None)
+                    for output in step.outputs
+                ]
+            )
 
     def _scored_deltas(self, outputs: list[Any], packed: Any) -> list[Delta]:
         # One conversion for the whole step: slicing arrays for each request costs more.

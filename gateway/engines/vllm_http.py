@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from gateway.engines.base import Delta, EngineRequest, Failure, Fault, Score, finite
+from gateway.engines.body_reader import BodyReader
 from gateway.engines.remote import RemoteEngine, Server, UnfitError
 
 log = logging.getLogger(__name__)
 
 _ROUTE = "/inference/v1/generate"
 _CUT = Failure(Fault.BROKE, "The engine's stream ended before the output did.")
+_UNASKED = {
+    "abort": Failure(Fault.UNAVAILABLE, "The engine aborted this request."),
+    "error": Failure(Fault.BROKE, "The engine failed this request."),
+}
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -45,7 +49,6 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Ranked(msgspec.Struct, gc=False):
     logprob: float | None = None
-    rank: int | None = None
 
 
 class _Error(msgspec.Struct):
@@ -135,24 +138,14 @@ class VllmHttpEngine(RemoteEngine):
                 chunk = _decode_chunk(await response.read())
             prompt_scores = _prompt_scores(request, chunk)
             if request.sampling.max_tokens == 1:
-                self._on_chunk(request, chunk, prompt_scores)
+                _Stream(self, request, prompt_scores).on_chunk(chunk)
                 return _CUT
             del params["prompt_logprobs"]
-
-        rest = b""
-
-        def on_bytes(data: bytes) -> None:
-            nonlocal rest, prompt_scores
-            *lines, rest = (rest + data).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
-                    self._on_chunk(request, _decode_chunk(line[5:]), prompt_scores)
-                    prompt_scores = None
 
         async with await self._post(request, params, stream=True) as response:
             if response.status != 200:
                 return await _refusal(response)
-            await _read_body(response, on_bytes)
+            await _Stream(self, request, prompt_scores).read(response)
         return _CUT
 
     async def _post(
@@ -178,42 +171,54 @@ class VllmHttpEngine(RemoteEngine):
         data = msgspec.json.encode(body)
         return await self._server.request("POST", _ROUTE, data=data, headers=headers)
 
-    def _on_chunk(
-        self, request: EngineRequest, chunk: _Chunk, prompt_scores: list[Score] | None
+
+class _Stream(BodyReader):
+    """One reply, as events or as a single chunk."""
+
+    __slots__ = ("_engine", "_id", "_prompt_scores", "_rest", "_width")
+
+    def __init__(
+        self, engine: VllmHttpEngine, request: EngineRequest, prompt_scores: list[Score] | None
     ) -> None:
+        self._engine = engine
+        self._id = request.id
+        self._width = request.sampling.logprobs
+        self._prompt_scores = prompt_scores
+        self._rest = b""
+
+    def on_body(self, data: bytes) -> None:
+        lines = (self._rest + data).split(b"\n")
+        self._rest = lines.pop()
+        for line in lines:
+            if line.startswith((b"data: {", b"data:{")):  # Not a comment, nor [DONE].
+                self.on_chunk(_decode_chunk(line[5:]))
+
+    def on_chunk(self, chunk: _Chunk) -> None:
         if not chunk.choices:
-            if chunk.error:
-                self._fail(request.id, _failure(chunk.error.code, chunk.error.message))
+            if error := chunk.error:
+                self._engine._fail(self._id, _failure(error.code, error.message))
             return
         choice = chunk.choices[0]
-        delta = Delta(request.id, choice.token_ids or [], choice.finish_reason, None, prompt_scores)
-        if (width := request.sampling.logprobs) is not None:
+        delta = Delta(self._id, choice.token_ids or [])
+        if self._width is not None:
             positions = (choice.logprobs and choice.logprobs.content) or ()
-            delta.scores = [
-                Score(
-                    finite(position.logprob),
-                    [(c.token_id, finite(c.logprob)) for c in _best(position.top_logprobs, width)],
-                )
-                for position in positions
-            ]
-        if choice.finish_reason is not None:
+            delta.scores = [_score(p.logprob, p.top_logprobs, self._width) for p in positions]
+            if delta.token_ids:
+                delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if (reason := choice.finish_reason) is not None:
             if choice.weight_versions:
-                self.weight_version = choice.weight_versions[-1].version
-            if choice.finish_reason == "abort":
-                delta.failure = Failure(Fault.UNAVAILABLE, "The engine aborted this request.")
-            elif choice.finish_reason == "error":
-                delta.failure = _failure(500, "")
-            if delta.failure:
-                delta.finish_reason = None
-        self._deliver((delta,))
+                self._engine.weight_version = choice.weight_versions[-1].version
+            delta.failure = _UNASKED.get(reason)
+            delta.finish_reason = None if delta.failure else reason
+        self._engine._deliver((delta,))
 
 
-def _best(candidates: list[_Candidate] | None, width: int) -> list[_Candidate]:
-    """vLLM lists the sampled id first, whether or not it is among the likeliest."""
+def _score(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> Score:
+    """vLLM lists the actual id among the candidates, whether or not it is among the likeliest."""
     if not (candidates and width):
-        return []
-    distinct = {candidate.token_id: candidate for candidate in candidates}
-    return sorted(distinct.values(), key=lambda candidate: -finite(candidate.logprob))[:width]
+        return Score(finite(logprob), [])
+    distinct = {candidate.token_id: finite(candidate.logprob) for candidate in candidates}
+    return Score(finite(logprob), sorted(distinct.items(), key=lambda pair: -pair[1])[:width])
 
 
 def _prompt_scores(request: EngineRequest, chunk: _Chunk) -> list[Score]:
@@ -221,9 +226,8 @@ def _prompt_scores(request: EngineRequest, chunk: _Chunk) -> list[Score]:
     for token_id, row in zip(request.prompt[1:], (chunk.prompt_logprobs or [])[1:], strict=True):
         assert row is not None
         candidates = [_Candidate(i, entry.logprob) for i, entry in row.items()]
-        top = _best(candidates, request.sampling.prompt_logprobs or 0)
         scores.append(
-            Score(finite(row[token_id].logprob), [(c.token_id, finite(c.logprob)) for c in top])
+            _score(row[token_id].logprob, candidates, request.sampling.prompt_logprobs or 0)
         )
     return scores
 
@@ -233,7 +237,7 @@ def _failure(status: int | str | None, message: str) -> Failure:
         return Failure(Fault.REFUSED, message[:500] or "The engine refused this request.")
     if status in (401, 403, 429, 503):
         return Failure(Fault.UNAVAILABLE, "The engine takes no requests at present.")
-    return Failure(Fault.BROKE, "The engine failed this request.")
+    return _UNASKED["error"]
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> Failure:
@@ -242,8 +246,3 @@ async def _refusal(response: aiohttp.ClientResponse) -> Failure:
     except msgspec.DecodeError:
         error = None
     return _failure(response.status, error.message if error else "")
-
-
-async def _read_body(response: aiohttp.ClientResponse, on_bytes: Callable[[bytes], None]) -> None:
-    async for data in response.content.iter_any():
-        on_bytes(data)

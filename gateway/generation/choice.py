@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+from array import array
 from bisect import bisect_left
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from detok import Tokenizer
 from gateway.engines.base import Delta, Failure, Fault
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
-from gateway.generation.job import Update
+from gateway.generation.job import Sink, Update
 from gateway.generation.source import Source
 from gateway.metrics import BOUNDS
 
@@ -21,7 +23,15 @@ log = logging.getLogger(__name__)
 _STALLED = Failure(Fault.BROKE, "The engine stopped sending.")
 
 
+@lru_cache(64)
+def _shared_set(*token_ids: int) -> frozenset[int]:
+    return frozenset(token_ids)
+
+
 class Choice:
+    """Between steps the CPU's caches go cold, so a token's cost is mostly the objects that it
+    touches. That is why this holds its own copy of what `_on_delta` needs."""
+
     __slots__ = (
         "_generation",
         "_index",
@@ -29,7 +39,9 @@ class Choice:
         "_max_tokens",
         "_metrics",
         "_min_tokens",
+        "_replaying",
         "_scored",
+        "_sink",
         "_source",
         "_special_ids",
         "_stalls_after",
@@ -43,13 +55,14 @@ class Choice:
     def __init__(self, generation: Generation, index: int, tokenizer: Tokenizer) -> None:
         job, traffic = generation.job, generation.traffic
         request = job.requests[index]
-        self.output: list[int] = []
+        self.output = array("I")
         self.finished = False
+        self._replaying = False
         self._generation = generation
         self._index = index
         self._max_tokens = request.sampling.max_tokens
         self._min_tokens = request.sampling.min_tokens
-        self._stop_ids = frozenset(request.sampling.stop_token_ids)
+        self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
         self._scored = request.sampling.logprobs is not None
         self._special_ids = tokenizer.special_ids
         self._source = Source(
@@ -69,7 +82,8 @@ class Choice:
                 keep=job.keep,
             )
 
-    def start(self) -> None:
+    def start(self, sink: Sink) -> None:
+        self._sink = sink
         if known := self._generation.job.resume_from:
             update = self._take(known, None, text_is_known=True)
             if len(update.token_ids) < len(known):
@@ -93,7 +107,7 @@ class Choice:
     def _on_delta(self, delta: Delta, now: float) -> None:
         """The hot path, called by the step loop for each token of each stream."""
         try:
-            if self._source.to_replay:
+            if self._replaying:
                 self._last_step = now
                 delta = self._source.skip_replayed(delta)
             if delta.token_ids or delta.finish_reason:
@@ -111,7 +125,7 @@ class Choice:
                     self._source.check_weights()
                     self._finish(update)
                     return
-                self._generation.sink.update(update)
+                self._sink.update(update)
             if delta.failure:
                 self._recover(delta.failure)
         except ApiError as error:
@@ -169,7 +183,7 @@ class Choice:
 
     def _finish(self, update: Update) -> None:
         if self._generation.job.scores_only:
-            self.output.clear()
+            del self.output[:]
             scores = update.scores and []
             update = Update(self._index, [], "", scores, "length", None, update.prompt_scores)
         self.finished = True
@@ -183,4 +197,5 @@ class Choice:
         except ApiError:
             failovers["failed"] += failure.fault is not Fault.REFUSED
             raise
+        self._replaying = self._source.to_replay > 0
         self._stalls_after = len(self.output)  # The new engine may queue it, which is no stall.

@@ -37,7 +37,7 @@ class Generation:
         self._open = len(self._choices)
         try:
             for choice in self._choices:
-                choice.start()
+                choice.start(sink)
         except ApiError as error:
             self.end(error)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
+from array import array
 
 from msgspec.structs import replace
 
@@ -52,14 +53,14 @@ class Source:
         self,
         pool: Pool,
         request: EngineRequest,
-        output: list[int],
+        output: array[int],
         affinity: str | None,
         max_moves: int,
     ) -> None:
         self._pool = pool
         self._request = request
         self._output = output
-        """The choice's own list, which grows as ids are sent."""
+        """The choice's own array, which grows as ids are sent."""
         self._affinity = affinity
         self._moves_left = max_moves
         self._tried: list[Engine] = []
@@ -109,7 +110,7 @@ class Source:
         count = min(self.to_replay, len(delta.token_ids))
         start = len(self._output) - self.to_replay
         self.to_replay -= count
-        if delta.token_ids[:count] != self._output[start : start + count] or (
+        if delta.token_ids[:count] != self._output[start : start + count].tolist() or (
             delta.finish_reason and self.to_replay
         ):
             raise EngineFailedError("The engine failed, and another did not repeat its output.")
@@ -154,7 +155,7 @@ class Source:
             if why_it_cannot_move(sampling):
                 self.to_replay = len(output)
             else:
-                request.prompt = request.prompt + output
+                request.prompt = request.prompt + output.tolist()
                 sampling.max_tokens -= len(output)
                 sampling.min_tokens = max(0, sampling.min_tokens - len(output))
         self._engine.submit(request, listener)

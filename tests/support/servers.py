@@ -105,6 +105,9 @@ class Process:
             os.killpg(self.process.pid, number)
 
     def kill(self):
+        with contextlib.suppress(psutil.Error):
+            for process in self.family() if self.process.poll() is None else ():
+                process.kill()  # Some servers put their workers in sessions of their own.
         self.signal_all(signal.SIGKILL)
         self.process.wait()
 

@@ -114,7 +114,7 @@ async def _relay(exchange: Exchange, url: str) -> None:
         else:
             await exchange.start(200, STREAM_HEADERS)
             async for data in theirs.content.iter_any():
-                if exchange.connection.is_closed:
+                if exchange.connection.outlet.is_closed:
                     break
                 await exchange.send({"type": "http.response.body", "body": data, "more_body": True})
         await exchange.end()
