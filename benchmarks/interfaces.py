@@ -161,7 +161,8 @@ def three_servers():
         ours = ("--chat-template", file.name, "--reply-format", "hermes")
         theirs = (*ours[:2], "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
         names = ("tokenwire", "rust", "python")
-        yield {n: running.enter_context(stacks.start(n, ours=ours, theirs=theirs)) for n in names}
+        options = {"ours": ours, "theirs": theirs, "engine": stacks.LONG_CONTEXT}
+        yield {n: running.enter_context(stacks.start(n, **options)) for n in names}
 
 
 def main():

@@ -4,8 +4,10 @@ import contextlib
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
+from huggingface_hub import hf_hub_download
 
 from tests.support.servers import (
     BIN,
@@ -19,9 +21,7 @@ from tests.support.servers import (
 )
 
 STEP_MS = 20
-ENGINE_OPTIONS = (
-    *("--max-num-seqs", "512", "--max-num-batched-tokens", "131072", "--max-model-len", "131072"),
-)
+LONG_CONTEXT = ("--max-model-len", "131072", "--max-num-batched-tokens", "131072")
 
 
 @dataclass
@@ -67,8 +67,9 @@ def wait_until_serving(server, timeout=120):
 
 
 @contextlib.contextmanager
-def start(name, *, step_ms=STEP_MS, ours=(), theirs=()):
-    """`name` is servers from the client inward, joined by "+". `ours` and `theirs` are options."""
+def start(name, *, step_ms=STEP_MS, ours=(), theirs=(), engine=()):
+    """`name` is servers from the client inward, joined by "+". The rest are further options."""
+    engine = ("--max-num-seqs", "512", *engine)
     env = engine_env(step_ms=step_ms)
     with contextlib.ExitStack() as running:
         servers = []
@@ -77,17 +78,20 @@ def start(name, *, step_ms=STEP_MS, ours=(), theirs=()):
             if part == "tokenwire" and behind:
                 server = tokenwire("--upstream", behind, *ours)
             elif part == "tokenwire":
-                server = tokenwire(MODEL, "--engine", "vllm", *ours, "--", *ENGINE_OPTIONS, env=env)
+                server = tokenwire(MODEL, "--engine", "vllm", *ours, "--", *engine, env=env)
             elif part in ("python", "rust"):
-                server = vllm_serve(*ENGINE_OPTIONS, *theirs, rust=part == "rust", env=env)
+                server = vllm_serve(*engine, *theirs, rust=part == "rust", env=env)
             elif part == "relay":
                 port = free_port()
                 server = Process([sys.executable, "-m", "benchmarks.relay", behind, port], port)
             elif part == "smg":
                 server = smg("launch", "--worker-urls", behind, "--backend", "vllm")
             else:
+                folder = Path(hf_hub_download(MODEL, "tokenizer.json")).parent
+                model = ("--model", folder, "--router-model-path", folder)
                 worker = ("--worker-host", "127.0.0.1", "--worker-base-port", free_port())
                 mode = ("--backend", "vllm", "--connection-mode", part.removeprefix("smg-"))
-                server = smg("serve", *mode, "--model", MODEL, *worker, *ENGINE_OPTIONS, env=env)
+                alias = ("--router-model-alias", f"{MODEL}={folder}")
+                server = smg("serve", *mode, *model, *alias, *worker, *engine, env=env)
             servers.append(wait_until_serving(running.enter_context(server)))
         yield Stack(servers[-1], servers)

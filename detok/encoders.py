@@ -20,7 +20,7 @@ PROBES = (
 
 # A chat history is encoded again at each turn. fastokens keeps the ids of the text between added
 # tokens, so that only new messages cost anything.
-_SEGMENT_CACHE_BYTES = 32 << 20
+_SEGMENT_CACHE_BYTES = 16 << 20
 
 
 class Encoding(Protocol):
@@ -50,6 +50,9 @@ class ReferenceEncoder:
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
         self._plain.add_special_tokens([self._ANCHOR])
+
+    def definition(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
         encodings: list[Encoding] = self._backend.encode_batch_fast(
@@ -102,12 +105,13 @@ class GappedEncoder:
             return self._reference.encode_plain(text)
 
 
-def choose_encoder(backend: Any, added: Sequence[str], *, has_every_byte: bool) -> Encoder:
+def fastest_equal(
+    reference: ReferenceEncoder, added: Sequence[str], has_every_byte: bool
+) -> Encoder:
     """The fast encoder if it loads this tokenizer and agrees on every probe, else the reference."""
-    reference = ReferenceEncoder(backend)
     probes = [*PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in added[-300:])]
     try:
-        fast = FastEncoder(backend.to_str())
+        fast = FastEncoder(reference.definition())
         if not all(
             fast.encode(text, special).ids == reference.encode(text, special).ids
             for text in probes

@@ -11,13 +11,24 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 
 from detok.stops import StopMatcher
-from detok.table import View
+from detok.table import Shortcuts, View
+
+_NONE: Shortcuts = {}
 
 
 class Stream:
     """Made by `Tokenizer.stream`."""
 
-    __slots__ = ("_opening", "_pending", "_ready", "_stops", "_unarmed", "_view", "stopped")
+    __slots__ = (
+        "_opening",
+        "_pending",
+        "_ready",
+        "_shortcuts",
+        "_stops",
+        "_unarmed",
+        "_view",
+        "stopped",
+    )
 
     def __init__(
         self, view: View, prompt_ids: Sequence[int], stop: Sequence[str], min_tokens: int
@@ -30,6 +41,7 @@ class Stream:
         self._stops = StopMatcher(stop) if stop else None
         self._unarmed = min_tokens
         self._ready = view.unready
+        self._shortcuts = _NONE
         self.stopped: str | None = None
         """The stop string that matched. Once it is set, the stream gives no more text."""
 
@@ -42,7 +54,11 @@ class Stream:
         except IndexError:
             text = None
         if text is None or token_id < 0:
-            return self._push_with_state(token_id)
+            # Part of a character costs one more lookup, if any stream has been this way before.
+            shortcut = self._shortcuts.get(token_id)
+            if shortcut is None:
+                return self._push_with_state(token_id)
+            text, self._pending, self._ready, self._shortcuts = shortcut
         return text
 
     def flush(self) -> str:
@@ -50,6 +66,7 @@ class Stream:
         if self.stopped is not None:
             return ""
         text, self._pending = self._pending.decode(errors="replace"), b""
+        self._shortcuts = _NONE
         if self._stops is None:
             return text
         text = self._stops.feed(text, self._unarmed < 0) + self._stops.flush()
@@ -69,7 +86,7 @@ class Stream:
 
         stops = self._stops
         if stops is None:
-            self._ready = view.unready if self._pending or self._opening else view.ready
+            self._remember(token_id, text)
             return text
         if self.stopped is not None:
             return ""
@@ -77,6 +94,20 @@ class Stream:
         text = stops.feed(text, self._unarmed < 0)
         self.stopped = stops.matched
         return text
+
+    def _remember(self, token_id: int, text: str) -> None:
+        """Set `push` up for the state that `token_id` has led to, and note the way there."""
+        if self._opening:
+            return
+        view, before = self._view, self._shortcuts
+        self._ready = view.unready if self._pending else view.ready
+        if view.room <= 0:
+            self._shortcuts = view.shortcuts.get(self._pending, _NONE)
+            return
+        self._shortcuts = view.shortcuts.setdefault(self._pending, {})
+        if before is not _NONE and token_id < len(view.ready):
+            view.room -= 1
+            before[token_id] = (text, self._pending, self._ready, self._shortcuts)
 
 
 def _unfinished_bytes(view: View, prompt_ids: Sequence[int]) -> bytes:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 Step = Mapping[str, Any]
+Shortcuts = dict[int, tuple[str, bytes, list[str | None], "Shortcuts"]]
+"""For an id: the text that it releases, and then a stream's `_pending`, `_ready`, `_shortcuts`."""
 
 
 class UnsupportedTokenizerError(ValueError):
@@ -23,33 +25,45 @@ class Table:
     special: frozenset[int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class View:
     """A table as the streams that skip one set of ids read it."""
 
     table: Table
-    skipped: frozenset[int]
+    data: list[bytes]
+    """As the table's, but empty for a skipped id."""
     ready: list[str | None]
     """The text of each id whose bytes are whole UTF-8."""
     unready: list[str | None]
     """As long as `ready`, and all None. A stream reads this one when it has state to consult."""
+    shortcuts: dict[bytes, Shortcuts] = field(default_factory=dict)
+    """By a stream's unfinished bytes: what ids have been seen to do after them."""
+    room: int = 1 << 16
+    """How many more shortcuts may be kept."""
 
     @classmethod
     def of(cls, table: Table) -> View:
-        return cls(table, frozenset(), list(map(_whole, table.data)), [None] * len(table.data))
+        return cls(table, table.data, list(map(_whole, table.data)), [None] * len(table.data))
 
     def skipping(self, token_ids: frozenset[int]) -> View:
-        ready = self.ready.copy()
+        data, ready = self.data.copy(), self.ready.copy()
         for token_id in token_ids:
-            ready[token_id] = ""
-        return View(self.table, token_ids, ready, self.unready)
+            data[token_id], ready[token_id] = b"", ""
+        return View(self.table, data, ready, self.unready)
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id < 0:
             raise ValueError(f"A token id cannot be negative: {token_id}")
-        if token_id >= len(self.ready) or token_id in self.skipped:
-            return b""
-        return self.table.data[token_id]
+        return self.data[token_id] if token_id < len(self.data) else b""
+
+    def join(self, token_ids: Sequence[int]) -> bytes:
+        """The bytes of a whole text."""
+        data, size = self.data, len(self.data)
+        pieces = [data[i] if 0 <= i < size else self.bytes_of(i) for i in token_ids]
+        if self.table.opening and any(pieces):
+            first = next(position for position, piece in enumerate(pieces) if piece)
+            pieces[first] = self.table.opening(token_ids[first])
+        return b"".join(pieces)
 
 
 def _whole(data: bytes) -> str | None:

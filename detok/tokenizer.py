@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from detok.encoders import choose_encoder
+from detok.encoders import Encoder, ReferenceEncoder, fastest_equal
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError, View, build_table
 
@@ -15,7 +15,7 @@ _UTF8_BYTES = {*range(0xC0), *range(0xC2, 0xF5)}
 class Tokenizer:
     """A model's tokenizer. Threads may share one; a `Stream` belongs to one output."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, *, speed_up: bool = True) -> None:
         """Wrap a tokenizer that transformers has loaded."""
         backend = getattr(source, "backend_tokenizer", None)
         if backend is None:
@@ -50,18 +50,31 @@ class Tokenizer:
         self._views = {frozenset[int](): self._whole.skipping(table.special)}
         self.byte_ids = {data[0]: i for i, data in enumerate(table.data) if len(data) == 1}
         """An id for each byte value that has a token to itself."""
-        self._encoder = choose_encoder(
-            backend, list(self.added_tokens), has_every_byte=self.byte_ids.keys() >= _UTF8_BYTES
-        )
+        self._encoder: Encoder = ReferenceEncoder(backend)
+        if speed_up:
+            self.speed_up()
 
     @classmethod
-    def load(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Tokenizer:
+    def load(
+        cls, name_or_folder: str | os.PathLike[str], *, speed_up: bool = True, **options: Any
+    ) -> Tokenizer:
         """Load from the Hugging Face Hub or a folder. `options` go to `AutoTokenizer`."""
         from transformers import AutoTokenizer  # A second to import, so only when it is needed.
 
         # transformers prefers mistral-common when it is installed, which has no decoder to read.
         options = {"mistral_format": False, "trust_remote_code": False} | options
-        return cls(AutoTokenizer.from_pretrained(os.fspath(name_or_folder), **options))
+        return cls(
+            AutoTokenizer.from_pretrained(os.fspath(name_or_folder), **options), speed_up=speed_up
+        )
+
+    def speed_up(self) -> None:
+        """Switch to the fastest encoder that gives the same ids. It takes about a second to build.
+
+        `load` does this unless told not to. Other threads may use the tokenizer meanwhile.
+        """
+        if isinstance(self._encoder, ReferenceEncoder):
+            has_every_byte = self.byte_ids.keys() >= _UTF8_BYTES
+            self._encoder = fastest_equal(self._encoder, list(self.added_tokens), has_every_byte)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids that transformers gives. A special token spelled in `text` becomes its id."""
@@ -77,8 +90,7 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text that a stream with no prompt gives for these ids."""
-        stream = self.stream(skip_special_tokens=skip_special_tokens)
-        return "".join(map(stream.push, token_ids)) + stream.flush()
+        return self._view(skip_special_tokens, ()).join(list(token_ids)).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes of one id, which may be part of a character. Empty past the vocabulary."""
@@ -101,11 +113,13 @@ class Tokenizer:
         >>> stream = tokenizer.stream(prompt_ids, stop=["END"])
         >>> text = "".join(map(stream.push, output_ids)) + stream.flush()
         """
-        view = self._skipping_all_but(frozenset(keep)) if skip_special_tokens else self._whole
         stops = [stop] if isinstance(stop, str) else stop
-        return Stream(view, prompt_ids, stops, min_tokens)
+        return Stream(self._view(skip_special_tokens, keep), prompt_ids, stops, min_tokens)
 
-    def _skipping_all_but(self, keep: frozenset[int]) -> View:
-        if keep not in self._views:
-            self._views[keep] = self._whole.skipping(self.special_ids - keep)
-        return self._views[keep]
+    def _view(self, skip_special_tokens: bool, keep: Collection[int]) -> View:
+        if not skip_special_tokens:
+            return self._whole
+        kept = frozenset(keep)
+        if kept not in self._views:
+            self._views[kept] = self._whole.skipping(self.special_ids - kept)
+        return self._views[kept]

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from gateway.api.exchange import Exchange, to_json
 from gateway.api.guard import Guard
 from gateway.api.routes import conversations, link, model, native, openai, operations
+from gateway.api.routing import DirectDispatch
 from gateway.errors import ApiError
 from gateway.state import Gateway
 
@@ -40,8 +41,10 @@ def make_app(gateway: Gateway) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
-    for module in (native, openai, conversations, model, operations, link):
-        app.include_router(module.router)
+    routers = [module.router for module in (native, openai, conversations, model, operations, link)]
+    for router in routers:
+        app.include_router(router)
+    app.add_middleware(DirectDispatch, routers=routers)
     app.add_middleware(Guard, gateway=gateway)
     if origins := gateway.settings.origins:
         app.add_middleware(

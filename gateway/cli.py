@@ -105,14 +105,10 @@ def _tokens(model: str, text: str | None, ids: str | None) -> None:
 
 
 def _set_up_logs() -> None:
-    """Request lines go to standard output as JSON, and all else to standard error."""
-    for name, stream, layout in (
-        ("gateway", sys.stderr, "%(asctime)s %(levelname)s %(message)s"),
-        ("tokenwire.access", sys.stdout, "%(message)s"),
-    ):
-        handler = logging.StreamHandler(stream)
-        handler.setFormatter(logging.Formatter(layout))
-        logger = logging.getLogger(name)
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    """To standard error. Standard output has the requests, as one JSON line each."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("gateway")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -76,7 +76,7 @@ def _read_json(source: str, name: str) -> dict[str, Any]:
 
 def load_tokenizer(source: str, **options: Any) -> Tokenizer:
     try:
-        return Tokenizer.load(source, **options)
+        return Tokenizer.load(source, speed_up=False, **options)
     except (OSError, ValueError) as error:
         raise StartupError(
             f"Cannot load a tokenizer from {source!r}; name one with --tokenizer. {error}"

@@ -71,7 +71,10 @@ class Server:
         engines = asyncio.create_task(
             run_engines(self._settings, self._vllm_arguments, gateway.pool, self._on_model)
         )
-        chores = [asyncio.create_task(self._tick()), asyncio.create_task(self._greet(listener))]
+        chores = [
+            asyncio.create_task(self._tick()),
+            asyncio.create_task(self._once_ready(listener)),
+        ]
         try:
             await asyncio.wait([http, engines, self._stop], return_when=asyncio.FIRST_COMPLETED)
             await self._drain()
@@ -87,7 +90,6 @@ class Server:
 
     def _on_model(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
         self._gateway.serve(info, tokenizer)
-        _settle_memory()
         # Until now there was nothing to drain, and a signal ended the process at once.
         for number in _SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
@@ -129,7 +131,7 @@ class Server:
             except Exception:
                 log.exception("A periodic check failed.")
 
-    async def _greet(self, listener: socket.socket) -> None:
+    async def _once_ready(self, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -142,6 +144,9 @@ class Server:
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
             *(self._gateway.served.info.names[0], url, url, key, body),
         )
+        # Not before, as it would hold readiness up by a second, and changes no id.
+        await asyncio.to_thread(self._gateway.served.tokenizer.speed_up)
+        _settle_memory()
 
 
 async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:

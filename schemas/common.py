@@ -27,7 +27,7 @@ MAX_TOP_LOGPROBS = 128
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 FieldName = Literal["token_ids", "text", "logprobs", "bytes"]
-Fields = Annotated[list[FieldName], Field(min_length=1, max_length=16)]
+Fields = Annotated[tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 

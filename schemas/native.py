@@ -27,7 +27,7 @@ class GenerateRequest(GenerationOptions):
 
     prompt: Prompt
     """Text, or token ids. Ids reach the engine unchanged."""
-    fields: Fields = ["token_ids", "text"]
+    fields: Fields = ("token_ids", "text")
     """What each event carries."""
     stream: bool = True
     add_special_tokens: bool = True

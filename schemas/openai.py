@@ -34,7 +34,7 @@ class OpenAIRequest(GenerationOptions):
     """Add `token_ids` and `prompt_token_ids`, where vLLM puts them."""
     return_tokens_as_token_ids: bool = False
     """In logprobs, name each token `token_id:N`."""
-    fields: Fields = ["text"]
+    fields: Fields = ("text",)
     """What each choice carries, as on `/v1/generate`."""
 
     # Accepted, because they change nothing here.
@@ -100,7 +100,7 @@ class ChatRequest(OpenAIRequest, TemplateOptions):
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     """For a template that reads it. "none" turns thinking off."""
     add_special_tokens: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] | None = None
 
 
 class _Choice(BaseModel):

@@ -34,6 +34,11 @@ class Connection(HttpToolsProtocol):
     _unsent = 0
     _stuck_since = 0.0
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether part of a request is still to come."""
+        return self._reading_since is not None
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.outlet = Outlet(transport)

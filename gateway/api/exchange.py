@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import random
 import re
-import secrets
 from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _TRACEPARENT = re.compile(TRACEPARENT)
+_ids = random.Random()  # Our own, since vLLM seeds the global one alike in every replica.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -37,6 +38,11 @@ def to_json(value: Any) -> bytes:
         .replace(b"\xe2\x80\xa8", b"\\u2028")
         .replace(b"\xe2\x80\xa9", b"\\u2029")
     )
+
+
+def new_id() -> str:
+    """Unique, but no secret."""
+    return _ids.randbytes(16).hex()
 
 
 def disconnected() -> ApiError:
@@ -64,7 +70,7 @@ class Exchange:
         self.arrived = monotonic()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.header(b"x-request-id")
-        self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.owner = ""
         """Stands for the API key."""
         self.status = 0
@@ -93,24 +99,29 @@ class Exchange:
         return self.headers.get(name, b"").decode("latin-1")
 
     async def read_body(self) -> bytes:
-        settings = self.gateway.settings
-        size = int(self.headers.get(b"content-length", 0))
-        chunks: list[bytes] = []
-        received = 0
+        if not self.connection.is_reading:  # Usually it came with the headers, and needs no timer.
+            return await self._receive_body()
+        seconds = self.gateway.settings.request_timeout
         try:
-            async with asyncio.timeout(settings.request_timeout):
-                while max(size, received) <= settings.max_body_bytes:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise disconnected()
-                    chunks.append(message["body"])
-                    received += len(message["body"])
-                    if not message["more_body"] and received <= settings.max_body_bytes:
-                        return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+            return await asyncio.wait_for(self._receive_body(), seconds)
         except TimeoutError:
-            reason = f"The body did not arrive within {settings.request_timeout:g} seconds."
+            reason = f"The body did not arrive within {seconds:g} seconds."
             raise ApiError(408, "request_timeout", reason) from None
-        raise ApiError(413, "body_too_large", f"The body is over {settings.max_body_bytes} bytes.")
+
+    async def _receive_body(self) -> bytes:
+        limit = self.gateway.settings.max_body_bytes
+        declared = int(self.headers.get(b"content-length", 0))
+        chunks: list[bytes] = []
+        received, has_more = 0, True
+        while max(declared, received) <= limit:
+            if not has_more:
+                return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise disconnected()
+            chunks.append(message["body"])
+            received, has_more = received + len(message["body"]), message["more_body"]
+        raise ApiError(413, "body_too_large", f"The body is over {limit} bytes.")
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":

@@ -196,7 +196,10 @@ class StreamedReply(Reply):
             raise error
         await exchange.start(200, STREAM_HEADERS | dict(headers))
         early, self._early = self._early or [], None
-        self._catch_up(early)
+        if self._ended.done():  # A short reply goes in one write.
+            self._last_events += map(self._wire.event, early)
+        else:
+            self._catch_up(early)
 
         error = await self._ended
         rest = [*map(self._wire.event, self._backlog.take()), *self._last_events]

@@ -6,7 +6,6 @@ costs more than the rest of a short request.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Coroutine
 from difflib import get_close_matches
 from functools import cache
@@ -16,7 +15,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.exchange import Exchange, to_json
 from gateway.errors import BadRequestError, quoted
@@ -50,24 +49,46 @@ class Route(APIRoute):
     It returns a `Response`, a value to send as JSON, or None if it has replied by itself.
     """
 
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        self._schema = get_type_hints(endpoint).get("body")
+        super().__init__(path, endpoint, **options)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        endpoint = self.endpoint
-        schema = get_type_hints(endpoint).get("body")
-        assert inspect.iscoroutinefunction(endpoint)
+        return self.respond
 
-        async def handle(request: Request) -> Response:
-            exchange = Exchange.of(request)
-            arguments = dict(request.path_params)
-            if schema is not None:
-                arguments["body"] = parse(schema, await exchange.read_body())
-            result = await endpoint(request=request, **arguments)
-            if isinstance(result, Response):
-                return result
-            if result is not None:
-                await exchange.reply(to_json(result))
-            return _ALREADY_SENT
+    async def respond(self, request: Request) -> Response:
+        exchange = Exchange.of(request)
+        arguments = dict(request.path_params)
+        if self._schema is not None:
+            arguments["body"] = parse(self._schema, await exchange.read_body())
+        result = await self.endpoint(request=request, **arguments)
+        if isinstance(result, Response):
+            return result
+        if result is not None:
+            await exchange.reply(to_json(result))
+        return _ALREADY_SENT
 
-        return handle
+
+class DirectDispatch:
+    """Takes a request with a fixed path straight to its route, past five layers of FastAPI."""
+
+    def __init__(self, app: ASGIApp, routers: list[APIRouter]) -> None:
+        self._app = app
+        self._routes = {
+            (method, route.path): route
+            for router in routers
+            for route in router.routes
+            if isinstance(route, Route) and not route.param_convertors
+            for method in route.methods or ()
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (route := self._routes.get((scope.get("method", ""), scope["path"]))) is None:
+            await self._app(scope, receive, send)
+            return
+        scope["route"] = route
+        response = await route.respond(Request(scope))
+        await response(scope, receive, send)
 
 
 def parse(schema: type[Body], body: bytes) -> Body:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Collection
 from typing import Any, Protocol
 
 from detok import Tokenizer
-from gateway.api.exchange import to_json
+from gateway.api.exchange import new_id, to_json
 from gateway.errors import ApiError
 from gateway.generation.job import Update
 
@@ -59,7 +58,7 @@ class NativeFormat:
 
     def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
         choices = list(map(self._choice, updates))
-        return {"id": f"gen-{secrets.token_hex(12)}", "choices": choices, "usage": usage}
+        return {"id": f"gen-{new_id()}", "choices": choices, "usage": usage}
 
     def _choice(self, update: Update) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": update.index}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from detok import Stream, Tokenizer
-from gateway.api.exchange import to_json
+from gateway.api.exchange import new_id, to_json
 from gateway.api.wire import bytes_of
 from gateway.chat.parsers import Call, Parser, Parts
 from gateway.engines.base import Score
@@ -51,7 +50,7 @@ class OpenAIFormat(ABC):
         self._job = job
         self._tokenizer = tokenizer
         self._envelope = {
-            "id": f"{self._ID}-{secrets.token_hex(12)}",
+            "id": f"{self._ID}-{new_id()}",
             "object": self._CHUNK,
             "created": int(time.time()),
             "model": model,

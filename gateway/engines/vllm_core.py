@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -74,6 +75,8 @@ class Core:
         config = options.create_engine_config()
         maybe_register_config_serialize_by_value()
         self.inputs = InputProcessor(config)
+        renderer = self.inputs.renderer  # It would ask its tokenizer again for each request.
+        renderer.get_eos_token_id = cache(renderer.get_eos_token_id)
         self.client = EngineCoreClient.make_async_mp_client(
             config, Executor.get_class(config), not options.disable_log_stats
         )

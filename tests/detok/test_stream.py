@@ -62,6 +62,14 @@ def test_each_character_leaves_at_the_earliest_id(tokenizer, data):
     assert (got, stream.stopped) == naive(tokenizer, prompt, output, stops, min_tokens, skip)
 
 
+@given(data=st.data(), skip=st.booleans())
+def test_decode_equals_a_stream(tokenizer, data, skip):
+    ids = data.draw(st.lists(st.integers(0, 400) | st.integers(0, tokenizer.vocab_size + 999)))
+    stream = tokenizer.stream(skip_special_tokens=skip)
+    text = "".join(map(stream.push, ids)) + stream.flush()
+    assert tokenizer.decode(ids, skip_special_tokens=skip) == text
+
+
 def test_a_split_character_streams_whole(tokenizer):
     stream = tokenizer.stream()
     deltas = [stream.push(tokenizer.byte_ids[byte]) for byte in "철".encode()]
