@@ -58,7 +58,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self):
         self._reply.status = self._parser.get_status_code()
-        self._done.set_result(self._reply)
+        if not self._done.done():
+            self._done.set_result(self._reply)
 
     def send(self, path, body):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
@@ -65,6 +66,7 @@ class Metrics(Collector):
             "tokenwire_completion_tokens", "Sampled ids.", self.completion_tokens
         )
         yield GaugeMetricFamily("tokenwire_streams", "Choices in flight.", self.streams)
+        yield GaugeMetricFamily("tokenwire_tasks", "asyncio tasks.", len(asyncio.all_tasks()))
 
         requests = CounterMetricFamily(
             "tokenwire_requests", "Requests that have ended.", labels=("route", "outcome")

@@ -131,8 +131,8 @@ class Settings(BaseSettings):
     replica_address: str | None = None
     """This replica's IP address among --peers."""
 
-    store: Annotated[str, Field(pattern=r"^(redis|rediss|unix)://")] | None = None
-    """redis://... of a Valkey or Redis for conversations. Default: this process's memory."""
+    store: Annotated[str, Field(pattern=r"^((redis|rediss|unix)://|(memory|none)$)")] = "memory"
+    """Where conversations are kept: memory, redis://... of a Valkey or Redis, or none."""
     conversation_timeout: PositiveInt = 3600
     """Seconds that an unused conversation is kept."""
     conversation_bytes: PositiveInt = 1 << 30

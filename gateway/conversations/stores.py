@@ -30,7 +30,7 @@ class Store(Protocol):
 
 
 def make_store(settings: Settings) -> Store:
-    if settings.store:
+    if "://" in settings.store:
         return RedisStore(settings.store, settings.conversation_timeout)
     return MemoryStore(settings.conversation_bytes, settings.conversation_timeout)
 

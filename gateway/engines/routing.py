@@ -19,8 +19,10 @@ from gateway.engines.base import Engine, EngineRequest
 _BLOCK = 32
 _REMEMBERED_BLOCKS = 1 << 17  # 4 million tokens, in about 20 MB
 _SHARED_AFTER = 4  # different continuations
-_LOAD_FACTOR = 1.25
-_LOAD_SLACK = 2
+# An engine's load may reach factor * mean + slack. Leaving a cached prefix behind costs a prefill,
+# so a request that has one accepts a busier engine.
+_BOUND = (1.25, 2)
+_BOUND_WITH_PREFIX = (1.5, 8)
 
 
 class PrefixRouter:
@@ -31,8 +33,6 @@ class PrefixRouter:
     def choose(
         self, engines: Sequence[Engine], request: EngineRequest, affinity: str | None
     ) -> Engine:
-        bound = _LOAD_FACTOR * sum(engine.load for engine in engines) / len(engines) + _LOAD_SLACK
-        engines = [engine for engine in engines if engine.load <= bound]
         chain = _chain(request) if affinity is None else [zlib.crc32(affinity.encode())]
 
         blocks = self._blocks
@@ -41,12 +41,14 @@ class PrefixRouter:
             known -= 1
         is_new = known < len(chain)
         name, forks = blocks[chain[known - 1]] if known else ("", 0)
-        preferred = [engine for engine in engines if engine.name == name]
+        preferred = [
+            engine for engine in _within(_BOUND_WITH_PREFIX, engines) if engine.name == name
+        ]
         if preferred and not (is_new and forks >= _SHARED_AFTER):
             (engine,) = preferred
         else:
             key = chain[known] if is_new else chain[-1]
-            engine = max(engines, key=lambda engine: _weight(key, engine.name))
+            engine = max(_within(_BOUND, engines), key=lambda engine: _weight(key, engine.name))
 
         if known:
             blocks[chain[known - 1]] = (engine.name, forks + is_new)
@@ -66,6 +68,12 @@ class RoundRobinRouter:
     ) -> Engine:
         self._turn += 1
         return engines[self._turn % len(engines)]
+
+
+def _within(bound: tuple[float, int], engines: Sequence[Engine]) -> list[Engine]:
+    factor, slack = bound
+    limit = factor * sum(engine.load for engine in engines) / len(engines) + slack
+    return [engine for engine in engines if engine.load <= limit]
 
 
 def _chain(request: EngineRequest) -> list[int]:

@@ -121,6 +121,9 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 
 def _name(exchange: Exchange, conversation_id: str) -> str:
     """A conversation belongs to its key. Its ids mean nothing to another model."""
+    if exchange.gateway.settings.store == "none":
+        message = "This server keeps no conversations. Its operator can give it a --store."
+        raise ApiError(404, "conversations_off", message)
     if not re.fullmatch(r"[^\x00-\x1f]{1,256}", conversation_id):
         message = "A conversation's id has 1 to 256 characters, and no control character."
         raise BadRequestError(message, "conversation_id")

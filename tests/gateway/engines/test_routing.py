@@ -45,7 +45,7 @@ def test_one_hot_prompt_cannot_pile_up():
     router, engines = PrefixRouter(), make_engines()
     for _ in range(400):
         route(router, engines, SYSTEM).load += 1
-    assert max(engine.load for engine in engines) <= 1.25 * 100 + 3
+    assert max(engine.load for engine in engines) <= 1.5 * 100 + 9
 
 
 def test_an_affinity_holds_until_its_engine_is_overloaded():

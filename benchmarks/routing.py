@@ -1,0 +1,96 @@
+"""Prefix-cache hits and balance on four real vLLM servers, for chats with one system prompt.
+
+python -m benchmarks.routing
+"""
+
+import asyncio
+import contextlib
+import random
+import secrets
+
+import uvloop
+
+from benchmarks.load import Connection, table
+from benchmarks.stacks import engine_env, smg, wait_until_serving
+from benchmarks.texts import text
+from tests.support.servers import MODEL, eventually, tokenwire, vllm_serve
+
+CHATS, AT_ONCE, TURNS = 96, 32, 8
+COUNTERS = (
+    "vllm:prefix_cache_hits_total",
+    "vllm:prefix_cache_queries_total",
+    "vllm:request_success_total",
+)
+
+
+async def run_chats(fronts):
+    system = {"role": "system", "content": secrets.token_hex(8) + text(1000)}
+    chance, room = random.Random(0), asyncio.Semaphore(AT_ONCE)
+
+    async def chat():
+        async with room:
+            connections = [await Connection.open(front.port) for front in fronts]
+            messages = [system]
+            for _ in range(TURNS):
+                messages.append({"role": "user", "content": text(chance.randint(50, 400))})
+                body = {"model": MODEL, "messages": messages, "max_tokens": chance.randint(8, 40)}
+                await chance.choice(connections).post(
+                    "/v1/chat/completions", body | {"stream": True}
+                )
+                messages.append({"role": "assistant", "content": text(body["max_tokens"])})
+            for connection in connections:
+                connection.close()
+
+    await asyncio.gather(*(chat() for _ in range(CHATS)))
+
+
+def main():
+    rows = []
+    with contextlib.ExitStack() as running:
+        engines = [running.enter_context(vllm_serve(rust=True, env=engine_env())) for _ in range(4)]
+        urls = [engine.ready().url for engine in engines]
+
+        def ours(*options):
+            gateway = tokenwire("--upstream", ",".join(urls), *options).ready()
+            eventually(lambda: gateway.metric("tokenwire_engine_up") == 4)
+            return gateway
+
+        def theirs():
+            router = smg(
+                "launch", "--worker-urls", *urls, "--backend", "vllm", "--policy", "cache_aware"
+            )
+            eventually(
+                lambda: (
+                    router.status("/workers") == 200
+                    and len(router.http.get("/workers").json()["workers"]) == 4
+                ),
+                60,
+            )
+            return wait_until_serving(router)
+
+        routers = {
+            "tokenwire": [ours],
+            "tokenwire, two replicas": [ours, ours],
+            "round robin": [lambda: ours("--routing", "round-robin")],
+            "SMG cache_aware": [theirs],
+            "SMG cache_aware, two replicas": [theirs, theirs],
+        }
+        for name, starters in routers.items():
+            with contextlib.ExitStack() as fronts:
+                servers = [fronts.enter_context(start()) for start in starters]
+                before = [[engine.metric(counter) for engine in engines] for counter in COUNTERS]
+                uvloop.run(run_chats(servers))
+            hits, queries, requests = (
+                [engine.metric(counter) - was for engine, was in zip(engines, earlier, strict=True)]
+                for counter, earlier in zip(COUNTERS, before, strict=True)
+            )
+            balance = max(requests) * len(requests) / sum(requests)
+            rows.append([name, f"{sum(hits) / sum(queries):.1%}", f"{balance:.2f}"])
+    table(
+        ["Router", "Prompt tokens found in the cache", "Busiest engine's requests over the mean"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()

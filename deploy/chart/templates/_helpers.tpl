@@ -1,0 +1,62 @@
+{{- define "tokenwire.name" -}}
+{{- if contains .Chart.Name .Release.Name }}{{ .Release.Name | trunc 50 | trimSuffix "-" }}
+{{- else }}{{ printf "%s-%s" .Release.Name .Chart.Name | trunc 50 | trimSuffix "-" }}{{ end }}
+{{- end }}
+
+{{/* These two take (list $ "component"). */}}
+{{- define "tokenwire.selector" -}}
+app.kubernetes.io/name: {{ (first .).Chart.Name }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "tokenwire.labels" -}}
+{{ include "tokenwire.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* Takes (list "VARIABLE" "secret" "key"). */}}
+{{- define "tokenwire.fromSecret" -}}
+- name: {{ index . 0 }}
+  valueFrom:
+    secretKeyRef: { name: {{ index . 1 | quote }}, key: {{ index . 2 }} }
+{{- end }}
+
+{{- define "tokenwire.engineSecret" -}}
+{{ .Values.auth.existingEngineSecret | default (include "tokenwire.name" .) }}
+{{- end }}
+
+{{- define "tokenwire.hubToken" -}}
+{{- if .Values.hub.existingSecret -}}
+{{ include "tokenwire.fromSecret" (list "HF_TOKEN" .Values.hub.existingSecret "token") }}
+{{- else if .Values.hub.token -}}
+{{ include "tokenwire.fromSecret" (list "HF_TOKEN" (include "tokenwire.name" .) "hub-token") }}
+{{- end }}
+{{- end }}
+
+{{/* What both kinds of pod have. Takes (list $ .Values.gateway) or (list $ .Values.engine). */}}
+{{- define "tokenwire.pod" -}}
+{{- $values := (first .).Values -}}
+# A Service named tokenwire would set TOKENWIRE_PORT=tcp://..., and one named vllm VLLM_PORT.
+enableServiceLinks: false
+automountServiceAccountToken: false
+terminationGracePeriodSeconds: {{ add $values.shutdown.preStopSeconds $values.shutdown.drainSeconds 10 }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+tolerations: {{ toJson (last .).tolerations }}
+{{- end }}
+
+{{- define "tokenwire.preStop" -}}
+{{- with .Values.shutdown.preStopSeconds -}}
+lifecycle:
+  preStop:
+    sleep: { seconds: {{ . }} }
+{{- end }}
+{{- end }}
+
+{{/* What a client outside the cluster may reach: all but /metrics, which names the engines. */}}
+{{- define "tokenwire.publicPaths" -}}
+prefix: [/v1, /conversations]
+exact: [/, /playground.css, /playground.js, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]
+{{- end }}

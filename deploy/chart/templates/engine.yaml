@@ -1,0 +1,117 @@
+{{- if ne .Values.engine.kind "none" }}
+{{- $name := printf "%s-engines" (include "tokenwire.name" .) }}
+{{- $engine := .Values.engine }}
+{{- $isOurs := eq $engine.kind "tokenwire" }}
+{{- $vllmArgs := concat (list "--tensor-parallel-size" $engine.gpus) $engine.args }}
+{{- $drain := .Values.shutdown.drainSeconds }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "engine") | nindent 4 }}
+spec:
+  replicas: {{ $engine.replicas }}
+  strategy:
+    # Waiting for a new pod before ending an old one would wait for ever with no spare GPU.
+    rollingUpdate: { maxUnavailable: 1, maxSurge: 1 }
+  progressDeadlineSeconds: {{ mul (add $engine.startupMinutes 5) 60 }}
+  selector:
+    matchLabels: {{- include "tokenwire.selector" (list . "engine") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tokenwire.labels" (list . "engine") | nindent 8 }}
+      annotations: {{ toJson $engine.podAnnotations }}
+    spec:
+      {{- include "tokenwire.pod" (list . $engine) | nindent 6 }}
+      {{- with $engine.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      securityContext:
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: engine
+          image: {{ get $engine.images $engine.kind | quote }}
+          {{- if $isOurs }}
+          command: [tokenwire, serve, --engine, vllm]
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--drain-timeout" $drain "--") $vllmArgs | toStrings | toJson }}
+          {{- else }}
+          command: [vllm, serve]
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out") $vllmArgs | toStrings | toJson }}
+          {{- end }}
+          env:
+            - { name: HF_HOME, value: /models }
+            - { name: VLLM_NO_USAGE_STATS, value: "1" }
+            {{- include "tokenwire.fromSecret" (list (ternary "TOKENWIRE_API_KEY" "VLLM_API_KEY" $isOurs) (include "tokenwire.engineSecret" .) "engine-key") | nindent 12 }}
+            {{- include "tokenwire.hubToken" . | nindent 12 }}
+            {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - { name: http, containerPort: 8000 }
+          startupProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 5
+            failureThreshold: {{ mul $engine.startupMinutes 12 }}
+          readinessProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: { path: /health, port: http }
+            timeoutSeconds: 10
+            failureThreshold: 12
+          {{- include "tokenwire.preStop" . | nindent 10 }}
+          resources: {{ mergeOverwrite (deepCopy $engine.resources) (dict "limits" (dict $engine.gpuResource $engine.gpus)) | toJson }}
+          securityContext:
+            allowPrivilegeEscalation: false
+          volumeMounts:
+            - { name: models, mountPath: /models }
+            - { name: shared-memory, mountPath: /dev/shm }
+      volumes:
+        - name: models
+          {{- with $engine.cache.existingClaim }}
+          persistentVolumeClaim: { claimName: {{ quote . }} }
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: shared-memory
+          emptyDir: { medium: Memory, sizeLimit: {{ $engine.sharedMemory }} }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "engine") | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "tokenwire.selector" (list . "engine") | nindent 4 }}
+  ports:
+    - { name: http, port: 8000 }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "engine") | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "tokenwire.selector" (list . "engine") | nindent 6 }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "engine") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenwire.selector" (list . "engine") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{ port: 8000 }]
+      from:
+        - podSelector:
+            matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 14 }}
+        {{- with .Values.networkPolicy.alsoAllow }}{{ toYaml . | nindent 8 }}{{ end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,148 @@
+{{- $name := include "tokenwire.name" . }}
+{{- $gateway := .Values.gateway }}
+{{- $hasEngines := ne .Values.engine.kind "none" }}
+{{- if eq $hasEngines (not (empty .Values.engine.upstreams)) }}
+{{- fail "Give engine.upstreams if, and only if, engine.kind is none." }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 4 }}
+spec:
+  {{- if not $gateway.autoscaling.enabled }}
+  replicas: {{ $gateway.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  # A gateway is not ready before an engine is.
+  progressDeadlineSeconds: {{ mul (add .Values.engine.startupMinutes 5) 60 }}
+  selector:
+    matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 8 }}
+      # A gateway serves the model that it first found, so a new model needs new gateways.
+      annotations: {{ merge (dict "tokenwire/model" .Values.model) $gateway.podAnnotations | toJson }}
+    spec:
+      {{- include "tokenwire.pod" (list . $gateway) | nindent 6 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 14 }}
+      containers:
+        - name: gateway
+          image: {{ $gateway.image | quote }}
+          command: [tokenwire, serve]
+          args: {{ toStrings $gateway.args | toJson }}
+          env:
+            - { name: TOKENWIRE_HOST, value: 0.0.0.0 }
+            - { name: TOKENWIRE_PORT, value: "8080" }
+            - { name: TOKENWIRE_DRAIN_TIMEOUT, value: {{ .Values.shutdown.drainSeconds | quote }} }
+            {{- include "tokenwire.fromSecret" (list "TOKENWIRE_API_KEY" (.Values.auth.existingSecret | default $name) "api-key") | nindent 12 }}
+            {{- if or $hasEngines .Values.auth.existingEngineSecret }}
+            {{- include "tokenwire.fromSecret" (list "TOKENWIRE_UPSTREAM_API_KEY" (include "tokenwire.engineSecret" .) "engine-key") | nindent 12 }}
+            {{- end }}
+            {{- if $hasEngines }}
+            - { name: TOKENWIRE_MODEL, value: {{ .Values.model | quote }} }
+            - { name: TOKENWIRE_UPSTREAM, value: "dns+http://{{ $name }}-engines.{{ .Release.Namespace }}.svc:8000" }
+            {{- else }}
+            - { name: TOKENWIRE_UPSTREAM, value: {{ join "," .Values.engine.upstreams | quote }} }
+            {{- end }}
+            - { name: TOKENWIRE_PEERS, value: "dns+http://{{ $name }}-peers.{{ .Release.Namespace }}.svc:8080" }
+            - name: TOKENWIRE_REPLICA_ADDRESS
+              valueFrom:
+                fieldRef: { fieldPath: status.podIP }
+            {{- if .Values.conversations.existingSecret }}
+            {{- include "tokenwire.fromSecret" (list "TOKENWIRE_STORE" .Values.conversations.existingSecret "url") | nindent 12 }}
+            {{- else if .Values.conversations.store }}
+            - { name: TOKENWIRE_STORE, value: {{ .Values.conversations.store | quote }} }
+            {{- else if or $gateway.autoscaling.enabled (gt (int $gateway.replicas) 1) }}
+            - { name: TOKENWIRE_STORE, value: none }
+            {{- end }}
+            {{- include "tokenwire.hubToken" . | nindent 12 }}
+            {{- with $gateway.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - { name: http, containerPort: 8080 }
+          startupProbe:
+            httpGet: { path: /health/live, port: http }
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 2
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: { path: /health/live, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          {{- include "tokenwire.preStop" . | nindent 10 }}
+          resources: {{ toJson $gateway.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - name: tmp
+          emptyDir: { sizeLimit: 1Gi }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "tokenwire.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - { name: http, port: {{ .Values.service.port }}, targetPort: http }
+---
+# How a replica finds the one that holds a resumable stream, which may be draining.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-peers
+  labels: {{- include "tokenwire.labels" (list . "peers") | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "tokenwire.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - { name: http, port: 8080 }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 6 }}
+{{- if $gateway.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 4 }}
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }} }
+  minReplicas: {{ $gateway.replicas }}
+  maxReplicas: {{ $gateway.autoscaling.maxReplicas }}
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: { type: Utilization, averageUtilization: {{ $gateway.autoscaling.cpuPercent }} }
+{{- end }}

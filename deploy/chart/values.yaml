@@ -1,0 +1,103 @@
+# The Hub name that the engines load. Gateways learn it from them.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+imagePullSecrets: []
+
+auth:
+  # A Secret whose `api-key` holds the clients' keys, with commas between them.
+  # Empty: one key is generated at install, and kept across upgrades.
+  existingSecret: ""
+  # A Secret whose `engine-key` is the key that gateways send to engines. Empty: as above.
+  existingEngineSecret: ""
+
+hub:
+  # For a gated model: a Secret whose `token` is a Hugging Face token, or the token itself.
+  existingSecret: ""
+  token: ""
+
+# Seconds for a pod to leave its Service, and then for its streams to finish.
+# The grace period is their sum, plus ten.
+shutdown:
+  preStopSeconds: 5
+  drainSeconds: 60
+
+gateway:
+  # Build the Dockerfile's `gateway` target, and push it where the cluster can pull it.
+  image: tokenwire:0.1.0
+  replicas: 2
+  # More options of `tokenwire serve`, and more environment variables.
+  args: []
+  env: []
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+    limits: { memory: 3Gi }
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+  autoscaling:
+    enabled: false
+    maxReplicas: 10
+    cpuPercent: 60
+
+engine:
+  # vllm: stock `vllm serve`. tokenwire: the Dockerfile's `engine` target, which costs less CPU.
+  # none: no engine pods; give `upstreams`.
+  kind: vllm
+  upstreams: []
+  images:
+    vllm: vllm/vllm-openai:v0.36.0
+    tokenwire: tokenwire-engine:0.1.0
+  replicas: 1
+  # GPUs for each pod. The model is split over them by tensor parallelism.
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  # vLLM's own options, such as ["--max-model-len", "32768"].
+  args: []
+  env: []
+  resources:
+    requests: { cpu: "4", memory: 16Gi }
+  # How long a model may take to download and load.
+  startupMinutes: 30
+  sharedMemory: 8Gi
+  cache:
+    # Empty: each pod downloads the model to its node's disk.
+    existingClaim: ""
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+  podAnnotations: {}
+
+conversations:
+  # A Valkey or Redis: its URL, or a Secret whose `url` holds one with a password.
+  # Without either, /conversations is served only if there is exactly one gateway.
+  store: ""
+  existingSecret: ""
+
+service:
+  type: ClusterIP
+  port: 80
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach engines too, such as a Prometheus.
+  alsoAllow: []
+
+ingress:
+  enabled: false
+  className: ""
+  host: tokenwire.example.com
+  tlsSecret: ""
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+
+monitoring:
+  serviceMonitor: false
+  alerts: false
+  dashboard: false
+  # Labels by which your Prometheus selects ServiceMonitors and rules.
+  labels: {}

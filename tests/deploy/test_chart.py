@@ -1,0 +1,155 @@
+import base64
+import json
+import re
+import subprocess
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.scripted import chain, chained, paced
+from tests.support.servers import BIN, ROOT, Process, free_port, standin
+from tests.support.sse import Streamed, generate, read_events, refusal
+
+pytestmark = pytest.mark.tools
+
+CHART = ROOT / "deploy/chart"
+EVERYTHING = ("--values", Path(__file__).with_name("everything.yaml"))
+OUTSIDE = ("--set", "engine.kind=none,engine.upstreams={http://a:8000},auth.existingSecret=keys")
+
+
+def run(*command, stdin=None):
+    result = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def render(*options):
+    documents = yaml.safe_load_all(run("helm", "template", "tokenwire", CHART, *options))
+    return {(d["kind"], d["metadata"]["name"]): d for d in documents if d}
+
+
+def start(objects, name, port, swaps, more_env=None):
+    """Run a rendered container on loopback. `swaps` stand in for what only a cluster has."""
+    (container,) = objects["Deployment", name]["spec"]["template"]["spec"]["containers"]
+
+    def local(text):
+        for old, new in swaps.items():
+            text = text.replace(old, str(new))
+        return text
+
+    def value_of(entry):
+        if "value" in entry:
+            return local(entry["value"])
+        if secret := entry["valueFrom"].get("secretKeyRef"):
+            return base64.b64decode(
+                objects["Secret", secret["name"]]["data"][secret["key"]]
+            ).decode()
+        return swaps["0.0.0.0"]
+
+    env = {
+        entry["name"]: value_of(entry) for entry in container["env"] if entry["name"] != "HF_HOME"
+    }
+    program, *arguments = map(local, container["command"] + container["args"])
+    process = Process([BIN / program, *arguments], port, env | (more_env or {}), swaps["0.0.0.0"])
+    process.env = env
+    return process
+
+
+@pytest.mark.parametrize(
+    "options", [(), EVERYTHING, OUTSIDE], ids=["defaults", "everything", "no engines"]
+)
+def test_an_api_server_takes_it(cluster, options):
+    run("helm", "lint", "--strict", CHART, *options)
+    objects = render(*options)
+    cluster(
+        "kubectl", "apply", "--dry-run=server", "-f", "-", stdin=yaml.dump_all(objects.values())
+    )
+    gateway = yaml.dump(objects["Deployment", "tokenwire"])
+    assert (
+        "PodSecurity"
+        not in cluster("kubectl", "apply", "--dry-run=server", "-f", "-", stdin=gateway).stderr
+    )
+
+
+def test_the_key_is_kept_across_upgrades(cluster):
+    def key():
+        return json.loads(
+            cluster("kubectl", "get", "secret", "kept-tokenwire", "-o", "json").stdout
+        )["data"]
+
+    cluster("helm", "install", "kept", CHART, "--set", "model=one/model")
+    first = key()
+    cluster("helm", "upgrade", "kept", CHART, "--set", "model=other/model")
+    assert key() == first and first["api-key"] != first["engine-key"]
+
+
+@pytest.mark.parametrize("wrong", ["gateway.replica=3", "engine.kind=other", "engine.kind=none"])
+def test_wrong_values_are_refused(wrong):
+    with pytest.raises(AssertionError, match=r"replica|kind"):
+        render("--set", wrong)
+
+
+def test_large_numbers_reach_the_engine_as_integers():
+    pod = render(*EVERYTHING)["Deployment", "tokenwire-engines"]["spec"]["template"]["spec"]
+    assert pod["containers"][0]["args"][-2:] == ["--max-model-len", "1048576"]
+
+
+def test_alerts_and_dashboard(gateway, tmp_path):
+    objects = render(*EVERYTHING)
+    rules = objects["PrometheusRule", "tokenwire"]["spec"]
+    dashboard = json.loads(objects["ConfigMap", "tokenwire-dashboard"]["data"]["tokenwire.json"])
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    as_rules = [
+        {"record": f"q{i}", "expr": q.replace("$__rate_interval", "5m")}
+        for i, q in enumerate(queries)
+    ]
+    rules["groups"].append({"name": "dashboard", "rules": as_rules})
+    (tmp_path / "rules.yaml").write_text(yaml.dump(rules))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+    generate(gateway, prompt="a", max_tokens=2)
+    exposed = gateway.http.get("/metrics").text
+    run("promtool", "check", "metrics", stdin=exposed)
+    used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules)))
+    assert len(used) > 8 and used <= set(re.findall(r"^\w+", exposed, re.MULTILINE))
+
+
+def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
+    objects, engine, port = render("--set", f"model={toy_folder}"), new_engine(), free_port()
+    engine.key = base64.b64decode(objects["Secret", "tokenwire"]["data"]["engine-key"]).decode()
+    engine.script = lambda body: paced(chained(body), 0.01)
+    swaps = {
+        "tokenwire-engines.default.svc:8000": f"localhost:{engine.port}",
+        "tokenwire-peers.default.svc": "localhost",
+        "8080": port,
+    }
+    one, two = (
+        stack.enter_context(start(objects, "tokenwire", port, {"0.0.0.0": host} | swaps)).ready()
+        for host in ("127.0.0.1", "127.0.0.2")
+    )
+    body = {"prompt": [5], "max_tokens": 9, "resumable": True}
+    refusal(one.http.post("/v1/generate", json=body), 401)
+    key = {"authorization": f"Bearer {one.env['TOKENWIRE_API_KEY']}"}
+    with one.http.stream("POST", "/v1/generate", json=body, headers=key) as first:
+        list(islice(read_events(first), 1))
+    with two.http.stream("GET", first.headers["location"]) as again:
+        assert Streamed.of(read_events(again)).ids == chain([5], 9)
+    assert refusal(two.http.get("/conversations/a", headers=key), 404).code == "conversations_off"
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("kind", ["vllm", "tokenwire"])
+def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
+    objects, back, front = render("--set", f"engine.kind={kind}"), free_port(), free_port()
+    swaps = {"0.0.0.0": "127.0.0.1", "tokenwire-engines.default.svc": "localhost"}
+    stack.enter_context(
+        start(objects, "tokenwire-engines", back, swaps | {"8000": back}, standin())
+    ).ready()
+    swaps |= {"localhost:8000": f"localhost:{back}", ":8080": f":{front}"}
+    gateway = stack.enter_context(
+        start(objects, "tokenwire", front, swaps, {"TOKENWIRE_PORT": str(front)})
+    ).ready()
+    key = {"authorization": f"Bearer {gateway.env['TOKENWIRE_API_KEY']}"}
+    assert generate(gateway, key, prompt=[500, 501], max_tokens=3).ids == [500, 501, 500]
