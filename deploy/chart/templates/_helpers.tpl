@@ -23,6 +23,11 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
     secretKeyRef: { name: {{ index . 1 | quote }}, key: {{ index . 2 }} }
 {{- end }}
 
+{{/* A list as container arguments. `toString` would write 1048576 as 1.048576e+06. */}}
+{{- define "tokenwire.args" -}}
+[{{ range $i, $arg := . }}{{ if $i }}, {{ end }}{{ ternary $arg (toJson $arg) (kindIs "string" $arg) | toJson }}{{ end }}]
+{{- end }}
+
 {{- define "tokenwire.engineSecret" -}}
 {{ .Values.auth.existingEngineSecret | default (include "tokenwire.name" .) }}
 {{- end }}

@@ -33,10 +33,10 @@ spec:
           image: {{ get $engine.images $engine.kind | quote }}
           {{- if $isOurs }}
           command: [tokenwire, serve, --engine, vllm]
-          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--drain-timeout" $drain "--") $vllmArgs | toStrings | toJson }}
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--drain-timeout" $drain "--") $vllmArgs | include "tokenwire.args" }}
           {{- else }}
           command: [vllm, serve]
-          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out") $vllmArgs | toStrings | toJson }}
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out") $vllmArgs | include "tokenwire.args" }}
           {{- end }}
           env:
             - { name: HF_HOME, value: /models }

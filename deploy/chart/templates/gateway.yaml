@@ -41,7 +41,7 @@ spec:
         - name: gateway
           image: {{ $gateway.image | quote }}
           command: [tokenwire, serve]
-          args: {{ toStrings $gateway.args | toJson }}
+          args: {{ include "tokenwire.args" $gateway.args }}
           env:
             - { name: TOKENWIRE_HOST, value: 0.0.0.0 }
             - { name: TOKENWIRE_PORT, value: "8080" }
