@@ -16,8 +16,11 @@ COPY . /src
 RUN python3 -m venv /opt/tokenwire \
     && /opt/tokenwire/bin/pip install --no-cache-dir --no-compile -c /src/constraints.txt /src \
     && /opt/tokenwire/bin/pip uninstall --yes pip setuptools \
-    # The root is read-only when it runs, so compile now. Networks are never imported here.
-    && /opt/tokenwire/bin/python -m compileall -q -x '/(modeling|modular|image_processing)_|/tests/' /opt/tokenwire
+    # Networks need torch, so nothing here can import them.
+    && find /opt/tokenwire/lib/*/site-packages/transformers/models -mindepth 2 \
+        \( -name 'modeling_*.py' -o -name 'modular_*.py' \) ! -path '*/auto/*' -delete \
+    # The root is read-only when it runs, so compile now.
+    && /opt/tokenwire/bin/python -m compileall -q -x '/image_processing_|/tests/' /opt/tokenwire
 
 FROM ${PYTHON_IMAGE} AS gateway
 COPY --from=build /opt/tokenwire /opt/tokenwire

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from detok.stops import StopMatcher
 from detok.table import Shortcuts, View
@@ -122,5 +123,4 @@ def _unfinished_bytes(view: View, prompt_ids: Sequence[int]) -> bytes:
 
 
 def _has_ordinary_token(view: View, prompt_ids: Sequence[int]) -> bool:
-    special = view.table.special
-    return any(token_id not in special and view.bytes_of(token_id) for token_id in prompt_ids)
+    return any(map(view.bytes_of, filterfalse(view.table.special.__contains__, prompt_ids)))

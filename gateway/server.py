@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import gc
 import logging
+import multiprocessing
+import os
 import resource
 import signal
 import socket
@@ -16,13 +18,11 @@ from time import monotonic
 
 import uvicorn
 
-from detok import Tokenizer
 from gateway.api.connection import Connection
 from gateway.app import make_app
 from gateway.engines.base import Failure, Fault
 from gateway.engines.startup import run_engines
 from gateway.errors import StartupError, UnavailableError
-from gateway.model import ModelInfo
 from gateway.settings import Settings
 from gateway.state import Gateway
 
@@ -65,11 +65,13 @@ class Server:
         )
 
     async def run(self) -> None:
+        for number in _SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         listener = _listen(self._settings)
         gateway = self._gateway
         http = asyncio.create_task(self._http.serve([listener]))
         engines = asyncio.create_task(
-            run_engines(self._settings, self._vllm_arguments, gateway.pool, self._on_model)
+            run_engines(self._settings, self._vllm_arguments, gateway.pool, gateway.serve)
         )
         chores = [
             asyncio.create_task(self._tick()),
@@ -87,14 +89,15 @@ class Server:
                 task.cancel()
             await asyncio.gather(engines, *chores, return_exceptions=True)
             await gateway.conversations.store.close()
-
-    def _on_model(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._gateway.serve(info, tokenizer)
-        # Until now there was nothing to drain, and a signal ended the process at once.
-        for number in _SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            gateway.request_log.close()
 
     def _on_signal(self) -> None:
+        if (
+            not self._gateway.has_model
+        ):  # Nothing to drain, and a thread that loads cannot be ended.
+            for child in multiprocessing.active_children():
+                child.terminate()
+            os._exit(0)
         if self._stop.done():
             self._deadline = 0.0
         else:
@@ -156,7 +159,6 @@ async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 65536, hard))
     # A thread that renders a long prompt must hand the GIL to the step loop soon.
     sys.setswitchinterval(0.0005)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     await Server(settings, vllm_arguments).run()
 
 

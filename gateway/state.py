@@ -15,6 +15,7 @@ from gateway.generation.planning import Planner
 from gateway.generation.traffic import Traffic
 from gateway.metrics import Metrics
 from gateway.model import ModelInfo
+from gateway.request_log import RequestLog
 from gateway.settings import Settings
 
 
@@ -43,8 +44,13 @@ class Gateway:
         self.traffic = Traffic(settings, self.pool, self.metrics)
         self.resumable = ResumableStreams(settings)
         self.conversations = Conversations(settings)
+        self.request_log = RequestLog()
         self.requests_open = 0
         self._served: Served | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return self._served is not None
 
     @property
     def served(self) -> Served:

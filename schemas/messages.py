@@ -17,7 +17,7 @@ from pydantic import (
 
 from schemas.common import Schema, shape_of, text_or_list
 
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = 2048  # Some templates take time that grows with the square of this.
 MAX_TOOLS = 1024
 
 
@@ -34,6 +34,8 @@ class TextPart(Echoed):
     @model_validator(mode="before")
     @classmethod
     def _only_text(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("type") == "refusal":
+            return {"type": "text", "text": value.get("refusal")}
         if isinstance(value, dict) and value.get("type", "text") != "text":
             raise ValueError("Only text parts are supported, not images, audio or files")
         return value
@@ -58,6 +60,7 @@ class Message(Echoed):
         text_or_list("a string or a list of text parts"),
     ] = ""
     name: str | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []

@@ -100,6 +100,8 @@ class ChatRequest(OpenAIRequest, TemplateOptions):
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     """For a template that reads it. "none" turns thinking off."""
     add_special_tokens: Literal[False] = False
+    prediction: dict[str, Any] | None = None
+    """Accepted. It is a hint about speed, and changes no output."""
     modalities: list[Literal["text"]] | None = None
 
 

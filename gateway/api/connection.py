@@ -8,6 +8,7 @@ has to be dropped. All use of uvicorn's internals is in this file.
 from __future__ import annotations
 
 import asyncio
+import re
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -17,6 +18,8 @@ from gateway.api.outlet import Outlet
 
 SCOPE_KEY = "tokenwire.connection"
 MAX_HEAD_BYTES = 64 << 10
+# Java's client sends this by default. uvicorn declines it, but loses the request's body.
+_OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
 
 
 class Watcher(Protocol):
@@ -56,6 +59,10 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
                 return
             self._head_bytes += len(data)
+            self._reading_since = self._reading_since or monotonic()
+            if data.find(b"h2c", 0, MAX_HEAD_BYTES) >= 0:
+                head, blank, body = data.partition(b"\r\n\r\n")
+                data = _OFFER_OF_HTTP2.sub(b"", head) + blank + body
         super().data_received(data)
 
     def on_message_begin(self) -> None:

@@ -54,6 +54,7 @@ class Exchange:
         "_receive",
         "_send",
         "arrived",
+        "body_size",
         "gateway",
         "headers",
         "id",
@@ -73,6 +74,7 @@ class Exchange:
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.owner = ""
         """Stands for the API key."""
+        self.body_size = 0
         self.status = 0
         self.outcome = "ok"
         self.usage: dict[str, int] = {}
@@ -115,6 +117,7 @@ class Exchange:
         received, has_more = 0, True
         while max(declared, received) <= limit:
             if not has_more:
+                self.body_size = received
                 return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
             message = await self._receive()
             if message["type"] == "http.disconnect":
@@ -127,15 +130,20 @@ class Exchange:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
-        await self._send(message)
+        if self.scope["type"] != "http" or not self.connection.transport.is_closing():
+            await self._send(message)
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": pairs})
 
+    async def add(self, body: bytes) -> None:
+        """Send part of a body, and wait while the client is behind."""
+        await self.send({"type": "http.response.body", "body": body, "more_body": True})
+
     async def end(self, body: bytes = b"") -> None:
         outlet.flush()
-        await self._send({"type": "http.response.body", "body": body})
+        await self.send({"type": "http.response.body", "body": body})
 
     async def reply(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:
         length = {"content-type": "application/json", "content-length": str(len(body))}

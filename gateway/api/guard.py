@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import hmac
 import logging
-import sys
 from hashlib import sha256
 from time import monotonic, time
-from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.exchange import Exchange, to_json
@@ -21,7 +16,6 @@ from gateway.settings import is_loopback
 from gateway.state import Gateway
 
 log = logging.getLogger(__name__)
-_encode_lines = msgspec.json.Encoder().encode_lines
 
 _PROBES = frozenset({"/health", "/health/live", "/metrics"})
 _OPEN = _PROBES | {"/", "/playground.css", "/playground.js", "/docs", "/openapi.json"}
@@ -42,7 +36,6 @@ class Guard:
         # Digests have one length, so comparing them does not give a key's length away.
         self._keys = [sha256(key.encode()).digest() for key in settings.api_key]
         self._origins = frozenset(settings.origins)
-        self._lines: list[dict[str, Any]] = []
         self._is_private = not (self._keys or settings.allow_anonymous)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -116,16 +109,7 @@ class Guard:
             line["key"] = exchange.owner[:8]
         if traceparent := exchange.traceparent:
             line["trace_id"] = traceparent[3:35]
-        if not self._lines:
-            asyncio.get_running_loop().call_soon(self._write_lines)
-        self._lines.append(line)
-
-    def _write_lines(self) -> None:
-        """To standard output. `logging` would add a tenth to the cost of a short request."""
-        lines, self._lines = self._lines, []
-        with contextlib.suppress(OSError):
-            sys.stdout.buffer.write(_encode_lines(lines))
-            sys.stdout.buffer.flush()
+        self._gateway.request_log.add(line)
 
 
 def _names_loopback(host: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import secrets
 import zlib
 from collections import deque
@@ -63,7 +64,7 @@ class KeptStream:
     ) -> None:
         self.id = keeper.tag + secrets.token_urlsafe(24)
         self.readers: list[Reader] = []
-        self.unread_since = monotonic()
+        self.unread_since = math.inf
         self.was_delivered = False
         self.events: deque[bytes] = deque()
         self.count = 0
@@ -85,6 +86,7 @@ class KeptStream:
         exchange.connection.watcher = self
         await self._opening.wait()
         exchange.connection.watcher = None
+        self.unread_since = monotonic()
         error = disconnected() if exchange.connection.outlet.is_closed else self.error
         if error and (error.status < 500 or self.count == 1):
             self.discard(error)

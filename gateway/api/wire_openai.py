@@ -127,7 +127,7 @@ class CompletionFormat(OpenAIFormat):
     ) -> None:
         super().__init__(request, job, tokenizer, model)
         self._request = request
-        self._prompts = prompts
+        self._prompts = list(prompts)
         self._offsets: dict[int, tuple[Stream, int]] = {}
         """For each choice, a decoder that finds where each token's text starts, and its place."""
 
@@ -145,7 +145,7 @@ class CompletionFormat(OpenAIFormat):
         if self._unopened and self._is_first(update.index):
             self._open(choice, update)
         elif update.scores is not None:
-            choice["logprobs"] = self._logprobs(update.index, update.token_ids, update.scores)
+            choice["logprobs"] = self._output_logprobs(update)
         return choice
 
     def _open(self, choice: dict[str, Any], update: Update) -> None:
@@ -153,44 +153,59 @@ class CompletionFormat(OpenAIFormat):
         prompt = self._job.requests[index].prompt
         if self._prompt_ids:
             choice["prompt_token_ids"] = prompt
-        skip = request.skip_special_tokens
-        if request.echo and self._text:
-            given = self._prompts[index // request.n]
-            if not isinstance(given, str):
-                # No flush: a character that the prompt leaves open comes with the output.
-                given = "".join(map(self._tokenizer.stream(skip_special_tokens=skip).push, given))
-            choice["text"] = given + update.text
+        echo = self._echo(index // request.n, prompt) if request.echo else ""
+        if self._text:
+            choice["text"] = echo + update.text
         if update.scores is None:
             return
-        echoed = prompt if request.echo else []
-        self._offsets[index] = (
-            self._tokenizer.stream(() if echoed else prompt, skip_special_tokens=skip),
-            0,
-        )
-        scores = [None, *(update.prompt_scores or ())] if echoed else []
-        choice["logprobs"] = self._logprobs(
-            index, echoed + update.token_ids, [*scores, *update.scores]
-        )
+        stream = self._tokenizer.stream(prompt, skip_special_tokens=request.skip_special_tokens)
+        self._offsets[index] = (stream, len(echo))
+        choice["logprobs"] = logprobs = self._output_logprobs(update)
+        if request.echo:
+            scores = [None, *(update.prompt_scores or ())]
+            before = self._logprobs(prompt, scores, self._prompt_offsets(prompt, echo))
+            choice["logprobs"] = {key: before[key] + logprobs[key] for key in before}
 
-    def _logprobs(
-        self, index: int, ids: list[int], scores: Sequence[Score | None]
-    ) -> dict[str, Any]:
-        stream, offset = self._offsets[index]
-        names, logprobs, tops, offsets = [], [], [], []
-        for token_id, score in zip(ids, scores, strict=True):
-            name = self._name(token_id)
-            top: dict[str, float] | None = None
-            if score is not None:
-                top = {}
-                for other, logprob in score.top:  # Two ids can share a text. The likelier keeps it.
-                    top.setdefault(name if other == token_id else self._name(other), logprob)
-                top.setdefault(name, score.logprob)
-            names.append(name)
-            logprobs.append(score.logprob if score else None)
-            tops.append(top)
+    def _echo(self, number: int, ids: list[int]) -> str:
+        if not isinstance(text := self._prompts[number], str):
+            # No flush: a character that the prompt leaves open comes with the output.
+            stream = self._tokenizer.stream(skip_special_tokens=self._request.skip_special_tokens)
+            self._prompts[number] = text = "".join(map(stream.push, ids))
+        return text
+
+    def _prompt_offsets(self, ids: list[int], echo: str) -> list[int]:
+        stream = self._tokenizer.stream()
+        offsets, offset = [], 0
+        for token_id in ids:
+            offsets.append(min(offset, len(echo)))
+            offset += len(stream.push(token_id))
+            if token_id in self._tokenizer.special_ids:  # The text may spell it, or not.
+                spelling = self._tokenizer.token_bytes(token_id).decode()
+                offset += len(spelling) * echo.startswith(spelling, offset)
+        return offsets
+
+    def _output_logprobs(self, update: Update) -> dict[str, list[Any]]:
+        stream, offset = self._offsets[update.index]
+        offsets = []
+        for token_id in update.token_ids:
             offsets.append(offset)
             offset += len(stream.push(token_id))
-        self._offsets[index] = (stream, offset)
+        self._offsets[update.index] = (stream, offset)
+        return self._logprobs(update.token_ids, update.scores or (), offsets)
+
+    def _logprobs(
+        self, ids: list[int], scores: Sequence[Score | None], offsets: list[int]
+    ) -> dict[str, list[Any]]:
+        names = list(map(self._name, ids))
+        tops: list[dict[str, float] | None] = []
+        for name, score in zip(names, scores, strict=True):
+            top: dict[str, float] = {}
+            if score is not None:
+                for other, logprob in score.top:  # Two ids can share a text. The likelier keeps it.
+                    top.setdefault(self._name(other), logprob)
+                top.setdefault(name, score.logprob)
+            tops.append(top or None)
+        logprobs = [score.logprob if score else None for score in scores]
         return {
             "tokens": names,
             "token_logprobs": logprobs,

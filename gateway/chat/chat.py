@@ -9,7 +9,7 @@ from detok import Tokenizer
 from gateway.chat.forced import any_call_grammar, named_call_grammar
 from gateway.chat.parsers import ForcedCallParser, Parser, TemplateParser
 from gateway.chat.reply_format import choose_format
-from gateway.chat.template import ChatTemplate, Context, text_of
+from gateway.chat.template import ChatTemplate, Context
 from gateway.errors import BadRequestError, StartupError
 from gateway.generation.planning import Planner, grammar_of
 from gateway.settings import Settings, read_text
@@ -24,11 +24,6 @@ class Prompt:
     ids: list[int]
     opened: str
     """The delimiter with which it leaves the reply inside a region, or ""."""
-
-
-def letters_in(messages: list[Message]) -> int:
-    """About how much text a template will get. Each message also costs it some work."""
-    return sum(len(text_of(message)) + 64 for message in messages)
 
 
 class Chat:

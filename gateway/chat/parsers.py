@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import msgspec
+from pydantic_core import from_json
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from gateway.chat.reply_format import REASONING_FIELDS, Delimiters, ReplyFormat
@@ -41,7 +42,7 @@ def make_call(name: Any, arguments: Any) -> Call:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("Not a tool call")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    (name + text).encode()  # JSON can spell a lone surrogate, which cannot be sent.
+    from_json(f"[{json.dumps(name)},{text}]".encode())  # What we would refuse in a history.
     # Mistral's template takes nine letters and digits, and no other id.
     call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     return Call(call_id, name, text)
@@ -178,18 +179,19 @@ class TemplateParser:
 
     def _parse_calls(self, raw: str) -> list[Call]:
         try:
-            found = parse_response(raw, self._format.template, prefix="", tools=self._tools)
-            items = (
-                found["tool_calls"]
-                if isinstance(found["tool_calls"], list)
-                else [found["tool_calls"]]
-            )
-            calls = [
-                call for item in items for call in (item if isinstance(item, list) else [item])
-            ]
-            functions = [call.get("function", call) for call in calls]
-            return [
-                make_call(f["name"], f.get("arguments", f.get("parameters", {}))) for f in functions
-            ]
+            text = self._format.rewrite_call(raw)
+            found = parse_response(text, self._format.template, prefix="", tools=self._tools)
+            return _calls_in(found["tool_calls"])
         except MALFORMED:
             return []
+
+
+def _calls_in(value: Any) -> list[Call]:
+    if isinstance(value, list):
+        return [call for item in value for call in _calls_in(item)]
+    function = value.get("function", value)
+    # With no arguments it is a call only if it has nothing else either, unlike {"name", "age"}.
+    nothing: Any = {} if function.keys() <= {"name", "type", "id"} else None
+    return [
+        make_call(function["name"], function.get("arguments", function.get("parameters", nothing)))
+    ]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import regex
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from detok import Tokenizer
@@ -27,6 +29,8 @@ class Family(msgspec.Struct, forbid_unknown_fields=True):
     """Tokens with which the model may end a turn, in place of the one that the template writes."""
     hands_over: list[str] = []
     """Tokens with which the model stops for a tool's result, and leaves its turn open."""
+    rewrites: list[tuple[str, str]] = []
+    """Patterns and replacements that turn a call into something that the template can parse."""
 
 
 class Delimiters:
@@ -72,6 +76,7 @@ class ReplyFormat:
         template = family.response_template
         fields = template["fields"]
         self.template = load_response_template(template)
+        self._rewrites = [(regex.compile(old, regex.DOTALL), new) for old, new in family.rewrites]
         self.parses_calls = "tool_calls" in fields
         self._reasoning = next(
             (self.template.fields[n] for n in REASONING_FIELDS if n in fields), None
@@ -98,12 +103,18 @@ class ReplyFormat:
     def opened_by(self, prompt: str) -> str:
         """The delimiter with which `prompt` leaves the reply inside a region, or ""."""
         anchors = list(self.template.start_anchor_re.finditer(prompt, max(0, len(prompt) - 65536)))
-        start = anchors[-1].end() if anchors else max(0, len(prompt) - 32)
-        for field in self._without_calls.template.fields.values():
-            opens = list(field.open_re.finditer(prompt, start)) if field.open_re else []
-            if opens and not (field.close_re and field.close_re.search(prompt, opens[-1].end())):
+        # With no anchor to say where the reply starts, it may be anywhere near the end.
+        replies = [prompt[anchors[-1].end() :]] if anchors else [prompt[-n:] for n in range(1, 32)]
+        for reply, field in product(replies, self._without_calls.template.fields.values()):
+            opens = list(field.open_re.finditer(reply)) if field.open_re else []
+            if opens and not (field.close_re and field.close_re.search(reply, opens[-1].end())):
                 return str(opens[-1][0])
         return ""
+
+    def rewrite_call(self, text: str) -> str:
+        for pattern, replacement in self._rewrites:
+            text = pattern.sub(replacement, text)
+        return text
 
     def opens_reasoning(self, delimiter: str) -> bool:
         return bool(delimiter and self._reasoning and self._reasoning.open_re.fullmatch(delimiter))

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from pydantic_core import from_json
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from detok import Tokenizer
@@ -50,7 +50,9 @@ class ChatTemplate:
         )
         """Names in the template's code, among them all the variables that it reads."""
         self.markers = Markers(tokenizer, self.source, reply_format.markers if reply_format else ())
+        self._one_call_each = False
         self.end_of_turn = self._find_end_of_turn()
+        self._one_call_each = self._renders_calls(1) and not self._renders_calls(2)
 
     def context(self, options: TemplateOptions, **variables: Any) -> Context:
         variables = options.chat_template_kwargs | variables
@@ -89,6 +91,8 @@ class ChatTemplate:
         return result
 
     def render(self, messages: list[dict[str, Any]], context: Context) -> str:
+        if self._one_call_each:  # Llama 3 makes several calls at once, and its template takes one.
+            messages = [part for message in messages for part in _split_calls(message)]
         source = self._sources.get("tool_use") if context.tools else None
         try:
             (text,), _ = render_jinja_template(
@@ -107,6 +111,15 @@ class ChatTemplate:
             ) from None
         return str(text)
 
+    def _renders_calls(self, count: int) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+        try:
+            self.render([{"role": "user", "content": "?"}, reply], Context(None, {}, False))
+        except BadRequestError:
+            return False
+        return True
+
     def _find_end_of_turn(self) -> int | None:
         """The special token that the template writes after a reply. It need not be the EOS."""
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SEAM}]
@@ -115,9 +128,13 @@ class ChatTemplate:
         return ids[0] if ids and ids[0] in self._tokenizer.special_ids else None
 
 
+def _split_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+
+
 def text_of(message: Message) -> str:
     if isinstance(message.content, str):
-        return message.content
+        return message.content or message.refusal or ""
     return "\n".join(part.text for part in message.content)
 
 
@@ -126,8 +143,8 @@ def arguments_of(call: ToolCall) -> Any:
     if not isinstance(arguments, str):
         return arguments
     try:
-        return msgspec.json.decode(arguments.strip() or "{}")
-    except (msgspec.DecodeError, RecursionError):
+        return from_json(arguments.strip() or "{}", allow_inf_nan=False)
+    except ValueError:
         message = f"The arguments of the call to {quoted(call.function.name)} are not valid JSON."
         raise BadRequestError(message, "messages") from None
 

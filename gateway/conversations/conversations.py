@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.chat.chat import Chat, Prompt, letters_in
+from gateway.chat.chat import Chat, Prompt
 from gateway.chat.template import Context, text_of
 from gateway.conversations.extending import CannotExtendError, new_part
 from gateway.conversations.matching import details_of, find_parent, first_key, keys_of
@@ -68,7 +68,13 @@ class Conversations:
 
     @asynccontextmanager
     async def turn(
-        self, name: str, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
+        self,
+        name: str,
+        chat: Chat,
+        request: ChatRequest,
+        context: Context,
+        adapter: str | None,
+        size: int,
     ) -> AsyncIterator[OpenTurn]:
         tree = Tree(await self.store.read(name))
         if not tree.turns:
@@ -76,9 +82,7 @@ class Conversations:
         elif tree.size >= self._max_bytes:
             message = f"The conversation has reached its limit of {self._max_bytes} bytes."
             raise ApiError(413, "conversation_too_large", message)
-        turn = await run_sized(
-            letters_in(request.messages), lambda: _open(tree, chat, request, context, adapter)
-        )
+        turn = await run_sized(size, lambda: _open(tree, chat, request, context, adapter))
         place = (name, turn.parent)
         if not turn.branched_because and (self._answering[place] or request.n > 1):
             turn.branched_because = "several replies answer the same turn"
@@ -95,23 +99,30 @@ def _open(
     tree: Tree, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
 ) -> OpenTurn:
     messages = request.messages
-    keys = keys_of(first_key(request.tools, request.chat_template_kwargs, adapter), messages)
+    keys = keys_of(first_key(request, adapter), messages)
     key, prefill = keys[-1], ""
     if request.continue_final_message:
         key, prefill = keys[-2], text_of(messages[-1])
 
-    reason = (
-        "no earlier turn has these messages, tools and template options" if tree.turns else None
-    )
+    def after(parent: Turn, new: Prompt, ids: list[int]) -> OpenTurn:
+        reason = "that turn already has a reply after it" if parent.id in tree.parents else None
+        return OpenTurn(
+            Prompt(ids + new.ids, new.opened), parent.id, len(ids), key, prefill, reason, False
+        )
+
+    if prefill:  # The client may be asking for more of a reply that was cut.
+        for turn in reversed(tree.turns.values()):
+            if turn.key == keys[-1] and turn.finish_reason == "length":
+                return after(turn, Prompt([], ""), tree.ids_to(turn))
+
+    reason = "no earlier turn has these messages, tools and options" if tree.turns else None
     if found := find_parent(tree, messages, keys):
         parent, count = found
         ids = tree.ids_to(parent)
         try:
-            new = new_part(chat, messages[:count], messages[count:], context, ids[-1])
+            return after(
+                parent, new_part(chat, messages[:count], messages[count:], context, ids[-1]), ids
+            )
         except CannotExtendError as error:
             reason = str(error)
-        else:
-            reason = "that turn already has a reply after it" if parent.id in tree.parents else None
-            prompt = Prompt(ids + new.ids, new.opened)
-            return OpenTurn(prompt, parent.id, len(ids), key, prefill, reason, False)
     return OpenTurn(chat.prompt(messages, context), None, 0, key, prefill, reason, True)

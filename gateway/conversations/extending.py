@@ -39,6 +39,10 @@ def new_part(
         raise CannotExtendError("the template ends a reply with no special token")
     start, ending = min(found)
 
+    stays_open = chat.format and endings[ending] in chat.format.hands_over
+    if stays_open and last_id in chat.eos_ids and last_id != endings[ending]:
+        raise CannotExtendError("the model ended a turn that the template keeps open for a result")
+
     prompt = chat.encode(after_reply[start:])
     stands_in = (
         chat.format.ends_turn if chat.format and endings[ending] == template.end_of_turn else ()

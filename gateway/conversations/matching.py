@@ -13,12 +13,16 @@ from typing import Any
 
 from gateway.chat.template import arguments_of, text_of
 from gateway.conversations.turns import Tree, Turn
-from schemas.messages import Message, Tool
+from schemas.messages import Message
+from schemas.openai import ChatRequest
 
 
-def first_key(tools: list[Tool], variables: dict[str, Any], adapter: str | None) -> bytes:
+def first_key(request: ChatRequest, adapter: str | None) -> bytes:
     """The digest of what a template writes once, at the top. A change to it starts a new tree."""
-    return _digest(b"", _canonical([[tool.as_sent() for tool in tools], variables, adapter]))
+    tools = [tool.as_sent() for tool in request.tools]
+    return _digest(
+        b"", _canonical([tools, request.chat_template_kwargs, request.reasoning_effort, adapter])
+    )
 
 
 def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:

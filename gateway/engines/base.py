@@ -97,7 +97,7 @@ class Engine(ABC):
         self.name = name
         self.adapters: list[str] = []
         self.weight_version: str | None = None
-        self.last_output = 0.0
+        self.last_output = monotonic()
         self.suspect = asyncio.Event()
         """Set when the engine fails a request, until a health check clears it."""
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -108,6 +108,10 @@ class Engine(ABC):
     @property
     def load(self) -> int:
         return len(self._listeners)
+
+    def has_weights(self, version: str | None) -> bool:
+        """A stock vLLM names its weights only as a request ends. Until then, it has its first."""
+        return version is None or version == (self.weight_version or "default")
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
         self._listeners[request.id] = listener

@@ -26,6 +26,7 @@ class Hello(msgspec.Struct):
     model: msgspec.Raw
     """A `ModelInfo`, read only once the version is known to match."""
     max_message_bytes: int
+    weight_version: str | None
 
 
 class Step(msgspec.Struct, array_like=True):
@@ -42,9 +43,12 @@ class LinkEngine(RemoteEngine):
         self._has_commands = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
 
-    async def open(self) -> None:
+    async def open(self, health_timeout: float) -> None:
         url = f"{self._server.url}{PATH}?version={VERSION}"
-        self._socket = socket = await self._server.session.ws_connect(url, max_msg_size=0)
+        # Health checks take another connection, and so cannot tell that this one has died.
+        self._socket = socket = await self._server.session.ws_connect(
+            url, max_msg_size=0, heartbeat=2 * health_timeout
+        )
         hello = msgspec.msgpack.decode(await socket.receive_bytes(), type=Hello)
         if hello.version != VERSION:
             raise UnfitError(
@@ -52,6 +56,7 @@ class LinkEngine(RemoteEngine):
                 "Run the same tokenwire release on both."
             )
         self.info = msgspec.msgpack.decode(hello.model, type=ModelInfo)
+        self.weight_version = hello.weight_version
         self._spawn(self._read(socket))
         self._spawn(self._write(socket, hello.max_message_bytes))
 
@@ -75,7 +80,7 @@ class LinkEngine(RemoteEngine):
                 if message.type is not aiohttp.WSMsgType.BINARY:
                     break
                 step = decode(message.data)
-                self.weight_version = step.weight_version
+                self.weight_version = step.weight_version or self.weight_version
                 self._deliver(step.deltas)
         finally:
             self._exit("the link is lost")

@@ -8,10 +8,7 @@ import logging
 from collections.abc import Awaitable, Collection
 from time import monotonic
 
-import aiohttp
-
 from gateway.engines.base import Engine, EngineRequest, Failure, Fault
-from gateway.engines.remote import UnfitError
 from gateway.engines.routing import PrefixRouter, RoundRobinRouter
 from gateway.settings import Settings
 
@@ -35,15 +32,19 @@ class Pool:
     def adapters(self) -> list[str]:
         return sorted({adapter for engine in self.ready for adapter in engine.adapters})
 
+    @property
+    def weight_version(self) -> str | None:
+        return self.ready[0].weight_version if self.ready else None
+
     def candidates(
         self, request: EngineRequest, tried: Collection[Engine], weights: str | None
     ) -> list[Engine]:
         return [
             engine
             for engine in self.ready
-            if engine not in tried
+            if not (engine in tried or engine.exited.done())
             and (request.adapter is None or request.adapter in engine.adapters)
-            and (weights is None or engine.weight_version in (None, weights))
+            and engine.has_weights(weights)
         ]
 
     def choose(self, engines: list[Engine], request: EngineRequest, affinity: str | None) -> Engine:
@@ -54,14 +55,20 @@ class Pool:
 
     async def serve(self, engine: Engine) -> None:
         """Give `engine` work until it fails a health check, or this call is cancelled."""
+        if not await self._check(engine, is_new=True):
+            return
+        log.info("Engine %s is in the pool.", engine.name)
         self.ready.append(engine)
         engine.exited.add_done_callback(lambda _: engine.suspect.set())
         try:
-            while await self._check(engine):
+            while True:
                 engine.suspect.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(engine.suspect.wait(), CHECK_INTERVAL)
                     await asyncio.sleep(0.05)  # One check for all the streams that failed together.
+                if not await self._check(engine):
+                    log.warning("Engine %s is out of the pool.", engine.name)
+                    return
         finally:
             self.ready.remove(engine)
 
@@ -76,22 +83,24 @@ class Pool:
             self.leaving.remove(engine)
             await engine.close()
 
-    async def _check(self, engine: Engine) -> bool:
+    async def _check(self, engine: Engine, *, is_new: bool = False) -> bool:
         """A queued request or a long prefill is silent too, so silence alone is never a hang."""
         settings = self._settings
         try:
-            if not await _unless_hung(engine, engine.is_healthy(), settings.health_timeout):
-                return False
-            if engine.load and monotonic() - engine.last_output > CHECK_INTERVAL:
+            healthy = await _unless_hung(engine, engine.is_healthy(), settings.health_timeout)
+            if is_new or (engine.load and monotonic() - engine.last_output > CHECK_INTERVAL):
                 await _unless_hung(engine, engine.wait_for_step(), settings.stall_timeout)
+            return healthy and not engine.exited.done()
         except HungError:
-            log.warning("Engine %s hung with %d streams.", engine.name, engine.load)
-            engine.suspect.set()
-            engine.abort_all(_HUNG)
-            return False
-        except (aiohttp.ClientError, OSError, ValueError, UnfitError):
-            return False
-        return True
+            pass
+        except Exception:
+            # An engine that is draining may have stopped listening, and still be sending.
+            if not engine.load or monotonic() - engine.last_output < settings.stall_timeout:
+                return False
+        log.warning("Engine %s hung with %d streams.", engine.name, engine.load)
+        engine.suspect.set()
+        engine.abort_all(_HUNG)
+        return False
 
 
 class HungError(Exception):

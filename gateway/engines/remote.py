@@ -89,7 +89,12 @@ class Server:
                 raise UnfitError("it refuses our key. Give its key with --upstream-api-key.")
             if response.status in (429, 502, 503, 504):
                 response.raise_for_status()
-            return await response.json(content_type=None) if response.status == 200 else None
+            if response.status != 200:
+                return None
+            try:
+                return msgspec.json.decode(await response.read(), type=dict)
+            except msgspec.DecodeError:
+                raise UnfitError(f"its {path} does not give a JSON object.") from None
 
 
 class RemoteEngine(Engine):
@@ -100,7 +105,7 @@ class RemoteEngine(Engine):
         self._bases: list[Card] = []
 
     @abstractmethod
-    async def open(self) -> None:
+    async def open(self, health_timeout: float) -> None:
         """Make ready to serve, or raise `UnfitError`."""
 
     def set_cards(self, cards: list[Card]) -> None:

@@ -126,7 +126,7 @@ class Upstreams:
             engine = (LinkEngine if base.owned_by == "tokenwire" else VllmHttpEngine)(server)
             engine.set_cards(cards)
             try:
-                await engine.open()
+                await engine.open(self._settings.health_timeout)
             except BaseException:
                 await engine.close()
                 raise
@@ -163,13 +163,11 @@ class Upstreams:
                     log.error(complaint)
                 await asyncio.sleep(2 * CHECK_INTERVAL)
             else:
-                log.info("Engine %s is in the pool.", engine.name)
                 try:
                     await self._pool.serve(engine)
                 except asyncio.CancelledError:  # Its address has left the DNS, or we are exiting.
                     await self._pool.see_out(engine)
                     raise
-                log.warning("Engine %s is out of the pool.", engine.name)
                 tasks.create_task(self._pool.see_out(engine))
             await asyncio.sleep(_RETRY_INTERVAL)
 

@@ -74,7 +74,7 @@ class VllmHttpEngine(RemoteEngine):
         self._is_rust = False
         self._tells_weights = True
 
-    async def open(self) -> None:
+    async def open(self, health_timeout: float) -> None:
         # An empty prompt generates nothing: it is a 400 where the route is on.
         probe: dict[str, Any] = {"token_ids": [], "sampling_params": {}}
         async with await self._server.request("POST", _ROUTE, json=probe) as response:
@@ -245,4 +245,6 @@ async def _refusal(response: aiohttp.ClientResponse) -> Failure:
         error = _decode_chunk(await response.read()).error
     except msgspec.DecodeError:
         error = None
+    if response.status == 404 and not error:  # Not vLLM's word, but a proxy's that has no engine.
+        return _failure(503, "")
     return _failure(response.status, error.message if error else "")

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from detok import Tokenizer
 from gateway.engines.base import Delta, Failure, Fault
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
@@ -66,7 +68,12 @@ class Choice:
         self._scored = request.sampling.logprobs is not None
         self._special_ids = tokenizer.special_ids
         self._source = Source(
-            traffic.pool, request, self.output, job.affinity, traffic.settings.max_moves
+            traffic.pool,
+            request,
+            self.output,
+            job.affinity,
+            traffic.settings.max_moves,
+            generation.broken,
         )
         self._metrics = traffic.metrics
         self._waits = traffic.metrics.first_token
@@ -85,12 +92,12 @@ class Choice:
     def start(self, sink: Sink) -> None:
         self._sink = sink
         if known := self._generation.job.resume_from:
-            update = self._take(known, None, text_is_known=True)
+            update = self._take(known, None)
             if len(update.token_ids) < len(known):
                 raise BadRequestError("resume_from goes on past the output's end.", "resume_from")
             if update.finish_reason:
-                update.token_ids, update.scores = [], [] if self._scored else None
-                self._finish(update)
+                # Whoever has the last id has had the last text with it.
+                self._finish(replace(update, token_ids=[], text=""))
                 return
         self._source.open(self._on_delta)
 
@@ -134,7 +141,7 @@ class Choice:
             log.exception("A stream failed.")
             self._generation.end(internal_error())
 
-    def _take(self, ids: list[int], reason: str | None, text_is_known: bool = False) -> Update:
+    def _take(self, ids: list[int], reason: str | None) -> Update:
         """Add `ids` to the output, up to the one that ends it. `reason` is the engine's."""
         output, stream = self.output, self._stream
         end = len(output) + len(ids)
@@ -158,8 +165,6 @@ class Choice:
             if count >= self._max_tokens:
                 reason = "length"
                 break
-        if text_is_known:
-            text = ""
         if reason is None:
             return Update(self._index, ids, text)
 

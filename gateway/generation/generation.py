@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from detok import Tokenizer
+from gateway.engines.base import Engine
 from gateway.errors import ApiError
 from gateway.generation.choice import Choice
 from gateway.generation.job import Job, Sink, Update
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Generation:
-    __slots__ = ("_choices", "_open", "_owner", "arrived", "job", "sink", "traffic")
+    __slots__ = ("_choices", "_open", "_owner", "arrived", "broken", "job", "sink", "traffic")
 
     sink: Sink
 
@@ -24,6 +25,7 @@ class Generation:
         self.job = job
         self.traffic = traffic
         self.arrived = arrived
+        self.broken: set[Engine] = set()
         self._owner = owner
         self._open = 0
         self._choices = [Choice(self, index, tokenizer) for index in range(len(job.requests))]

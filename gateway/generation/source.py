@@ -37,13 +37,16 @@ def why_it_cannot_move(sampling: Sampling) -> str | None:
 class Source:
     __slots__ = (
         "_affinity",
+        "_broken",
         "_engine",
         "_had",
         "_id",
+        "_max_moves",
         "_moves_left",
         "_output",
         "_pool",
         "_request",
+        "_submitted_at",
         "_tried",
         "_weights",
         "to_replay",
@@ -56,16 +59,20 @@ class Source:
         output: array[int],
         affinity: str | None,
         max_moves: int,
+        broken: set[Engine],
     ) -> None:
         self._pool = pool
         self._request = request
         self._output = output
         """The choice's own array, which grows as ids are sent."""
         self._affinity = affinity
-        self._moves_left = max_moves
+        self._max_moves = self._moves_left = max_moves
+        self._broken = broken
+        """The engines that broke under any choice of this generation."""
         self._tried: list[Engine] = []
         self._engine: Engine | None = None
         self._id = ""
+        self._submitted_at = 0
         self._weights: str | None = None
         """The version of the weights that made the output so far, if a failed engine told us."""
         self._had: int | None = None
@@ -97,6 +104,7 @@ class Source:
             raise EngineFailedError(message)
         if failure.fault is Fault.BROKE:
             self._moves_left -= 1
+            self._broken.add(self._engine)
             self._had = len(self._output)
         self._submit(engines, listener)
         return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
@@ -119,16 +127,14 @@ class Source:
 
     def check_weights(self) -> None:
         """A stock vLLM names its weights only as a request ends, so look again then."""
-        if (
-            self._weights
-            and self._engine
-            and self._engine.weight_version not in (None, self._weights)
-        ):
+        if self._engine and not self._engine.has_weights(self._weights):
             raise EngineFailedError(
                 "The engine failed, and the one that took over has other weights."
             )
 
     def _candidates(self) -> list[Engine]:
+        if len(self._output) > self._submitted_at:  # The earlier ones have had time to recover.
+            del self._tried[:-1]
         return self._pool.candidates(self._request, self._tried, self._weights)
 
     def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
@@ -140,13 +146,14 @@ class Source:
             return "No other engine can take it."
         # A request that two engines broke on at the same place may be what breaks them.
         suspect = self._had == len(self._output) and len(engines) == 1
-        if fault is Fault.BROKE and (self._moves_left < 1 or suspect):
+        too_many = len(self._broken | {self._engine}) > self._max_moves
+        if fault is Fault.BROKE and (self._moves_left < 1 or too_many or suspect):
             return "The request has seen too many engines fail to be tried again."
         return None
 
     def _submit(self, engines: list[Engine], listener: Listener) -> None:
         request, output = self._request, self._output
-        self._id = new_request_id()
+        self._id, self._submitted_at = new_request_id(), len(output)
         self._engine = self._pool.choose(engines, request, self._affinity)
         self._tried.append(self._engine)
         request = replace(request, id=self._id)

@@ -49,7 +49,7 @@ def test_streams_that_outlast_the_deadline_get_an_error(new_engine, new_gateway)
 def test_a_signal_ends_a_gateway_that_is_still_waiting(new_engine):
     with tokenwire("--upstream", new_engine(start=False).url) as gateway:
         gateway.ready("/health/live").signal_all(signal.SIGTERM)
-        assert gateway.exit_code(5) in (0, -signal.SIGTERM)
+        assert gateway.exit_code(5) == 0
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -74,9 +75,13 @@ async def create_turn(request: Request, conversation_id: str, body: ChatRequest)
     """As `/v1/chat/completions`, but the prompt extends the ids of the matching earlier turn."""
     exchange = Exchange.of(request)
     conversations = exchange.gateway.conversations
-    plan = ChatPlan(exchange.gateway.served, body)
+    size = exchange.body_size
+    plan = await run_sized(
+        size if body.tools or body.chat_template_kwargs else 0,
+        lambda: ChatPlan(exchange.gateway.served, body),
+    )
     name = _name(exchange, conversation_id)
-    async with conversations.turn(name, plan.chat, body, plan.context, plan.adapter) as turn:
+    async with conversations.turn(name, plan.chat, body, plan.context, plan.adapter, size) as turn:
         job, parsers = plan.job(turn.prompt, recorded=True)
         job.affinity = name
         wire = RecordingFormat(body, job, plan.chat.tokenizer, plan.model, parsers)
@@ -104,11 +109,16 @@ async def read_conversation(request: Request, conversation_id: str) -> None:
     if not tree.turns:
         raise _not_found()
 
-    def render() -> bytes:
-        branches = b",".join(to_json(tree.branch(leaf)) for leaf in tree.leaves())
-        return b'{"branches":[%b]}' % branches
-
-    await exchange.reply(await run_sized(tree.size, render))
+    # One at a time, since every branch repeats the ids that it shares with the others.
+    await exchange.start(200, {"content-type": "application/json"})
+    opening = b'{"branches":['
+    for leaf in tree.leaves():
+        if exchange.connection.outlet.is_closed:
+            break
+        branch = await run_sized(tree.size, partial(tree.branch, leaf))
+        await exchange.add(opening + to_json(branch))
+        opening = b","
+    await exchange.end(b"]}")
 
 
 @router.delete(_PATH, status_code=204)

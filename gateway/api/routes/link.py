@@ -29,9 +29,10 @@ async def link(socket: WebSocket) -> None:
     exchange = Exchange.of(socket)
     gateway = exchange.gateway
     model = msgspec.Raw(_encode(gateway.served.info))
+    hello = Hello(VERSION, model, gateway.settings.max_body_bytes, gateway.pool.weight_version)
     await socket.accept()
     exchange.status = 101
-    await socket.send_bytes(_encode(Hello(VERSION, model, gateway.settings.max_body_bytes)))
+    await socket.send_bytes(_encode(hello))
     if socket.query_params.get("version") == str(VERSION):
         await Link(exchange, socket).run()
     else:
@@ -82,9 +83,8 @@ class Link:
             self._has_step.clear()
             deltas, self._step = self._step, []
             gateway.metrics.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
-            weights = gateway.pool.ready[0].weight_version if gateway.pool.ready else None
             async with asyncio.timeout(gateway.settings.reader_timeout):
-                await self._socket.send_bytes(_encode(Step(weights, deltas)))
+                await self._socket.send_bytes(_encode(Step(gateway.pool.weight_version, deltas)))
 
     def _submit(self, request: EngineRequest) -> None:
         gateway, their_id = self._gateway, request.id

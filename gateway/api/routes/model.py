@@ -9,7 +9,6 @@ from fastapi import Request
 from gateway.api.exchange import Exchange
 from gateway.api.routing import make_router
 from gateway.api.wire_openai import token_name
-from gateway.chat.chat import letters_in
 from gateway.errors import ApiError, quoted
 from gateway.generation.planning import run_sized
 from schemas.tokenizer import (
@@ -76,7 +75,7 @@ async def tokenize(request: Request, body: TokenizeRequest) -> dict[str, Any]:
                 reply["token_strs"] = [token_name(tokenizer.token_bytes(i)) for i in ids]
         return {"count": len(ids)} | reply
 
-    return await run_sized(len(text) + letters_in(body.messages or []), work)
+    return await run_sized(Exchange.of(request).body_size, work)
 
 
 @router.post("/detokenize", response_model=DetokenizeReply)

@@ -116,5 +116,5 @@ async def _relay(exchange: Exchange, url: str) -> None:
             async for data in theirs.content.iter_any():
                 if exchange.connection.outlet.is_closed:
                     break
-                await exchange.send({"type": "http.response.body", "body": data, "more_body": True})
+                await exchange.add(data)
         await exchange.end()

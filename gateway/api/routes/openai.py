@@ -11,7 +11,7 @@ from gateway.api.exchange import Exchange
 from gateway.api.replies import answer
 from gateway.api.routing import make_router, streams
 from gateway.api.wire_openai import ChatFormat, CompletionFormat
-from gateway.chat.chat import Prompt, letters_in
+from gateway.chat.chat import Prompt
 from gateway.chat.parsers import Parser
 from gateway.chat.template import Context
 from gateway.errors import BadRequestError
@@ -56,8 +56,12 @@ async def create_completion(request: Request, body: CompletionRequest) -> None:
 async def create_chat_completion(request: Request, body: ChatRequest) -> None:
     """Answer a chat, with tools, reasoning and structured output."""
     exchange = Exchange.of(request)
-    plan = ChatPlan(exchange.gateway.served, body)
-    prompt = await run_sized(plan.letters, lambda: plan.chat.prompt(body.messages, plan.context))
+
+    def prepare() -> tuple[ChatPlan, Prompt]:
+        plan = ChatPlan(exchange.gateway.served, body)
+        return plan, plan.chat.prompt(body.messages, plan.context)
+
+    plan, prompt = await run_sized(exchange.body_size, prepare)
     job, parsers = plan.job(prompt)
     wire = ChatFormat(body, job, plan.chat.tokenizer, plan.model, parsers)
     await answer(exchange, job, wire, stream=body.stream)
@@ -73,7 +77,6 @@ class ChatPlan:
         self._is_scored = body.logprobs or "logprobs" in body.fields
         if body.top_logprobs and not self._is_scored:
             raise BadRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.letters = letters_in(body.messages) + 1024 * len(body.tools)
         body.max_tokens = body.max_completion_tokens or body.max_tokens
         self._served = served
         self._body = body

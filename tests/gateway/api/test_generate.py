@@ -230,3 +230,8 @@ def test_an_unknown_model_or_route(gateway):
     assert "'toy'" in refusal(response, 404).message
     refusal(gateway.http.post("/v1/responses", json={}), 404)
     refusal(gateway.http.get("/v1/generate"), 405)
+
+
+def test_an_offer_of_http2_does_not_lose_the_body(gateway):
+    headers = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    assert generate(gateway, headers, prompt="h2c", max_tokens=2).usage["completion_tokens"] == 2

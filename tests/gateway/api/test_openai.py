@@ -231,7 +231,7 @@ def test_keep_alives_do_not_trouble_the_sdk(sdk, engine, ids):
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "messages"),
         ({"modalities": ["audio"]}, "modalities[0]"),
-        ({"prediction": {}}, "prediction"),
+        ({"functions": []}, "functions"),
         ({"best_of": 2}, "best_of"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -283,3 +283,16 @@ def test_recorded_client_requests(gateway, say, data):
         else:
             reply = Completion(**gateway.http.post(record["path"], json=body).json())
             assert {choice.text for choice in reply.choices} == {'{"a":1}'}, record
+
+
+def test_offsets_count_the_special_tokens_that_a_prompt_spells(sdk):
+    reply = sdk.completions.create(
+        model="toy", prompt="<|im_start|>up", echo=True, logprobs=0, max_tokens=1
+    )
+    assert reply.choices[0].logprobs.text_offset == [0, 0, 12, 14]
+
+
+def test_arguments_nested_too_deep(gateway):
+    function = {"name": "f", "arguments": "[" * 2000 + "]" * 2000}
+    messages = [{"role": "assistant", "tool_calls": [{"function": function}]}]
+    refusal(gateway.http.post("/v1/chat/completions", json={"messages": messages}))

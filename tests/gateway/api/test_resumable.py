@@ -75,3 +75,10 @@ def test_any_replica_reaches_the_holder(gateway, engine, slow, new_gateway):
     assert other.http.get(location, headers={"last-event-id": "31"}).status_code == 204
     assert other.http.delete(location).status_code == 204
     refusal(other.http.get(location), 404)
+
+
+def test_a_wait_for_the_engine_does_not_count_as_unread(new_engine, new_gateway):
+    engine = new_engine()
+    engine.script = [1.0, 7, 1]
+    gateway = new_gateway([engine], "--resume-timeout", "0.3", "--keep-alive", "0.4")
+    assert Streamed.of(start_and_drop(gateway, 9, priority=1)[1]).ids == [7, 1]

@@ -66,6 +66,7 @@ def test_a_reply_parses_alike_however_it_is_split(toy, name, data):
 @pytest.mark.parametrize(
     ("name", "text", "is_whole"),
     [
+        ("hermes", "Open a thought with `<think>` and go on.", True),
         ("hermes", "  plain <tool text \n", True),
         ("hermes", 'a <tool_call>{"name": find}</tool_call> b', True),
         ("hermes", '<tool_call>{"arguments": {}}</tool_call>', True),
@@ -127,3 +128,10 @@ def test_the_schema_of_required_calls_keeps_each_tools_references():
     assert is_valid([{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {"x": "1"}}])
     assert not is_valid([{"name": "b", "arguments": {"x": 1}}])
     assert not is_valid([])
+
+
+def test_gemmas_own_spellings(toy):
+    text = '<|tool_call>call:find{a-b:None,$ref:[None,<|"|>x,y:None<|"|>]}<tool_call|>'
+    assert parse(chat_of(toy, None, "gemma4"), [text])[2] == [
+        ("find", {"a-b": None, "$ref": [None, "x,y:None"]})
+    ]

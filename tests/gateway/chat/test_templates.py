@@ -80,3 +80,10 @@ def test_the_end_of_turn_and_the_reply_format_come_from_the_template(family, cha
     end = {"llama3": "<|eot_id|>", "gemma4": "<turn|>", "tekken": "</s>"}.get(family, "<|im_end|>")
     assert chat.template.end_of_turn == chat.tokenizer.added_tokens[end]
     assert bool(chat.format and chat.format.parses_calls) == (family != "smollm2")
+
+
+def test_a_history_may_have_parallel_calls(family, chat):
+    messages = history("x")
+    second = {"id": "bbcdefghi", "type": "function", "function": {"name": "other", "arguments": {}}}
+    messages[2]["tool_calls"].append(second)
+    assert "other" in chat.tokenizer.decode(prompt(chat, messages)) or family == "smollm2"

@@ -67,8 +67,9 @@ def test_turns_extend_and_add_up_to_a_sample(client, engine):
         (("a", "edited", "b"), {}, [1, 2]),
         (("a", "up", "b", "up", "c"), {"tools": TOOLS}, [1, 2]),
         (("a", "up", "b", "up", "c"), {"n": 2}, [3, 3]),
+        (("a", "up", "b", "up", "c"), {"reasoning_effort": "none"}, [1, 2]),
     ],
-    ids=["retry", "edited user", "edited reply", "changed tools", "n"],
+    ids=["retry", "edited user", "edited reply", "changed tools", "n", "changed effort"],
 )
 def test_branches(client, texts, options, shape):
     client.say("a")
@@ -183,3 +184,12 @@ def test_a_record_of_format_1_opens():
         "logprobs": [0.0, -0.5],
         "turns": [{"start": 1, "end": 2, "finish_reason": "stop"}],
     }
+
+
+def test_more_of_a_cut_reply_keeps_its_ids(client, engine, ids):
+    engine.script = [*ids("u"), *ids("p")]
+    client.say("a", max_tokens=2)
+    before = engine.last["token_ids"] + engine.script
+    assert client.say("a", "up", continue_final_message=True, max_tokens=2) == "extended"
+    assert engine.last["token_ids"] == before
+    assert client.say("a", "upup", "b", max_tokens=2) == "extended"

@@ -146,3 +146,26 @@ def test_a_template_that_moves_text_branches_and_says_why(rig, tools, outcome):
     assert ("moves text" in headers.get("x-conversation-reason", "")) == bool(tools)
     rig.tools = tools
     assert rig.engine.last["token_ids"] == rig.plain_prompt(messages)
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("rig", ["gemma4"], indirect=True)
+def test_a_result_is_never_put_outside_a_turn(rig):
+    create = rig.sdk().chat.completions.with_raw_response.create
+    rig.engine.script = rig.encode("{}<turn|>")
+    messages = [{"role": "user", "content": "one"}]
+    named = {"type": "function", "function": {"name": "find"}}
+    reply = (
+        create(model="toy", messages=messages, tools=TOOLS, tool_choice=named)
+        .parse()
+        .choices[0]
+        .message
+    )
+    messages += [
+        reply,
+        {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "sunny"},
+    ]
+    assert (
+        "keeps open"
+        in create(model="toy", messages=messages, tools=TOOLS).headers["x-conversation-reason"]
+    )

@@ -83,14 +83,16 @@ def test_keys_and_limits(new_engine, new_gateway):
     refusal(front.http.post("/v1/generate", json={"prompt": [5], "n": 2, "stream": False}), 503)
 
 
-def test_a_gateway_that_stops_reading_stalls_no_other(new_engine, new_gateway):
+def test_a_gateway_that_stops_reading_stalls_no_other_and_is_dropped(new_engine, new_gateway):
     engine = new_engine()
-    back = new_gateway([engine], "--reader-timeout", "3")
-    engine.script = lambda body: [[300] * 20000] * 300 + [HANG] if body["token_ids"] == [9] else [1]
+    back = new_gateway([engine], "--reader-timeout", "2")
+    flood = [[300] * 100] * 39 + [HANG]
+    engine.script = lambda body: flood if body["token_ids"] == [9] else [1]
     with open_link(back, max_queue=1) as stuck:
-        submit(stuck, prompt=[9], max_tokens=4000, min_tokens=0, ignore_eos=True)
-        eventually(lambda: engine.requests)
-        assert generate(back, prompt=[5]).ids == [1]
+        for number in range(12):  # About 14 MB, which is more than the kernel holds.
+            submit(stuck, str(number), prompt=[9], max_tokens=4000, logprobs=24)
+        eventually(lambda: engine.running == 12)
+        eventually(lambda: generate(back, prompt=[5]).ids == [1] and not engine.running, 60, 0.2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
@@ -107,3 +109,12 @@ def test_streams_outlive_an_engine_tier(new_engine, new_gateway, number):
         assert generate(front, prompt=[5], max_tokens=2).ids == chain([5], 2)
         assert reply.result().ids == chain([5], 80)
     assert len(engines[busy].requests) == 1 or number != signal.SIGTERM
+
+
+def test_requests_just_after_a_link_drops_do_not_hang(new_engine, new_gateway):
+    back = new_gateway([new_engine()])
+    front = new_gateway([back])
+    back.signal_all(signal.SIGKILL)
+    for _ in range(20):
+        response = front.http.post("/v1/generate", json={"prompt": [5], "stream": False}, timeout=3)
+        assert response.status_code in (502, 503)

@@ -210,3 +210,29 @@ def test_resume_from_an_output_that_had_ended(gateway, engine, ids):
 def test_resume_from_is_refused_where_it_would_be_wrong(gateway, options):
     body = {"prompt": PROMPT, "resume_from": [7, 8]} | options
     assert refusal(gateway.http.post("/v1/generate", json=body)).param == "resume_from"
+
+
+def test_an_engine_that_was_full_is_tried_again_later(new_engine, new_gateway):
+    engines = [new_engine(), new_engine()]
+    fleet = Fleet(engines, new_gateway(engines))
+    fleet.take_turns(503, dies_after(2), chained)
+    assert generate(fleet.gateway, prompt=PROMPT, max_tokens=5).ids == chain(PROMPT, 5)
+
+
+def test_a_frozen_scheduler_stays_out_even_if_it_was_draining(fleet):
+    def freeze(body):
+        fleet.used[0].core_frozen, fleet.used[0].health = True, 503
+        return [HANG]
+
+    fleet.take_turns(freeze, chained)
+    assert generate(fleet.gateway, prompt=PROMPT, max_tokens=3).ids == chain(PROMPT, 3)
+    fleet.used[0].health = 200
+    time.sleep(1)
+    assert fleet.gateway.metric("tokenwire_engine_up") == 3
+
+
+def test_resume_from_a_whole_output_repeats_no_text(gateway, ids):
+    reply = generate(
+        gateway, prompt=PROMPT, resume_from=ids("Hello world"), max_tokens=2, stop="world!"
+    )
+    assert (reply.text, reply.ending) == ("", ("length", None))

@@ -1,0 +1,43 @@
+"""One JSON line for each request, on standard output.
+
+A thread writes them, so that a log reader that stalls costs lines and not streams. `logging` would
+add a tenth to the cost of a short request.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import deque
+from typing import Any
+
+import msgspec
+
+_INTERVAL = 0.1
+_MAX_WAITING = 20_000
+
+
+class RequestLog:
+    def __init__(self) -> None:
+        self._lines: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="request-log", daemon=True)
+        self._thread.start()
+
+    def add(self, line: dict[str, Any]) -> None:
+        self._lines.append(line)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(1)
+
+    def _run(self) -> None:
+        encode = msgspec.json.Encoder().encode_lines
+        is_last = False
+        while not is_last:
+            is_last = self._closing.wait(_INTERVAL)
+            data = encode([self._lines.popleft() for _ in range(len(self._lines))])
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(1, data) :]
