@@ -4,6 +4,7 @@ python -m benchmarks.streams [--stacks NAME ...] [--streams N ...] [--chart FILE
 """
 
 import argparse
+import contextlib
 import statistics
 
 import uvloop
@@ -15,7 +16,7 @@ from tests.support.servers import MODEL
 
 STACKS = [
     *("tokenwire", "rust", "python", "tokenwire+tokenwire"),
-    *("smg+rust", "tokenwire+rust", "relay+rust", "smg-zmq", "smg-grpc"),
+    *("smg+rust", "tokenwire+rust", "relay+rust", "smg-grpc"),
 ]
 TOKENS = 256
 
@@ -82,17 +83,20 @@ def main():
     parser.add_argument("--chart")
     options = parser.parse_args()
 
-    results = {streams: {} for streams in options.streams}
-    for name in options.stacks:
-        try:
-            with stacks.start(name) as stack:
-                uvloop.run(run_all(stack.front.port, "/v1/completions", [body(8)] * 256, 64))
-                for streams in options.streams:
-                    rounds = [measure(stack, streams) for _ in range(options.rounds)]
-                    medians = {k: statistics.median(r[k] for r in rounds) for k in rounds[0]}
-                    results[streams][name] = medians
-        except (AssertionError, RuntimeError, OSError) as error:
-            print(f"{name} did not run: {str(error)[-600:]}")
+    results = {}
+    with contextlib.ExitStack() as running:
+        servers = {name: running.enter_context(stacks.start(name)) for name in options.stacks}
+        for stack in servers.values():
+            uvloop.run(run_all(stack.front.port, "/v1/completions", [body(8)] * 256, 64))
+        for streams in options.streams:
+            # The servers take turns, so that a change in the machine's speed falls on all alike.
+            rounds = [
+                {n: measure(s, streams) for n, s in servers.items()} for _ in range(options.rounds)
+            ]
+            results[streams] = {
+                name: {key: statistics.median(r[name][key] for r in rounds) for key in first}
+                for name, first in rounds[0].items()
+            }
 
     header = ["Streams", "Server", "CPU µs/token", "of it the front", "vs rust", "Events/token"]
     rows = [

@@ -59,7 +59,7 @@ def test_the_gateway_image(tmp_path, new_engine, toy, toy_folder, stack):
     print(f"The image holds {size / 1e6:.0f} MB.")
     assert size < 400e6
 
-    shutil.copytree(toy_folder, root / "model")
+    shutil.copytree(toy_folder, root / "model").chmod(0o755)
     inside = (*buildah, "run", "--isolation", "chroot", "gateway", "--")
     assert run(*inside, "id", "-u") == "65532"
     assert not run(*inside, "find", "/opt", "/usr", "-writable", "-type", "d")

@@ -61,7 +61,8 @@ def summary(server, body, stream):
             index, logprobs = choice["index"], choice.get("logprobs") or {}
             message = choice.get("delta") or choice.get("message") or {}
             for key in ("text", "token_ids", "prompt_token_ids", "finish_reason", "stop_reason"):
-                add((index, key), choice.get(key))
+                if body["return_token_ids"] or "token_ids" not in key:
+                    add((index, key), choice.get(key))
             for key in ("role", "content"):
                 add((index, key), message.get(key))
             for key in ("tokens", "token_logprobs", "top_logprobs", "content"):

@@ -52,6 +52,7 @@ def test_the_address_is_the_credential_and_time_and_bytes_are_bounded(new_engine
     limits = ("--resume-timeout", "1", "--resume-bytes", "160000", "--keep-alive", "0.4")
     gateway = new_gateway([engine], "--api-key", "k", *limits)
     key = {"authorization": "Bearer k"}
+    engine.script = lambda body: paced(chained(body), 0.002)
     location, _ = start_and_drop(gateway, 500, key, max_tokens=200)
     assert len(resume(gateway, location, "198")) == 3
     assert refusal(gateway.http.get(location), 410).code == "events_dropped"
