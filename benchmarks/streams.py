@@ -5,6 +5,7 @@ python -m benchmarks.streams [--stacks NAME ...] [--streams N ...] [--chart FILE
 
 import argparse
 import contextlib
+import itertools
 import statistics
 
 import uvloop
@@ -90,12 +91,16 @@ def main():
             uvloop.run(run_all(stack.front.port, "/v1/completions", [body(8)] * 256, 64))
         for streams in options.streams:
             # The servers take turns, so that a change in the machine's speed falls on all alike.
-            rounds = [
-                {n: measure(s, streams) for n, s in servers.items()} for _ in range(options.rounds)
-            ]
+            rounds = {name: [] for name in servers}
+            for _, name in itertools.product(range(options.rounds), servers):
+                try:
+                    rounds[name].append(measure(servers[name], streams))
+                except (RuntimeError, OSError) as error:
+                    print(f"{name} failed a round at {streams} streams: {error}", flush=True)
             results[streams] = {
-                name: {key: statistics.median(r[name][key] for r in rounds) for key in first}
-                for name, first in rounds[0].items()
+                name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+                for name, runs in rounds.items()
+                if runs
             }
 
     header = ["Streams", "Server", "CPU µs/token", "of it the front", "vs rust", "Events/token"]
