@@ -24,11 +24,14 @@ MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_TOP_LOGPROBS = 128
 
+WHOLE = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+"""Takes 4.0 for 4, as a client that computed the number may write it."""
+
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 FieldName = Literal["token_ids", "text", "logprobs", "bytes"]
 Fields = Annotated[tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
 
@@ -107,18 +110,18 @@ class ResponseFormat(Schema):
 class SamplerOptions(Schema):
     """What an engine's sampler reads. An absent value comes from the model's generation config."""
 
-    max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31), WHOLE] | None = None
     """Output is also cut where the context ends."""
-    min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    min_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 0
     """EOS, stop ids and stop strings do not end the output within this many tokens."""
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] = []
     ignore_eos: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), WHOLE] | None = None
     """0 or -1 turns it off."""
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE] | None = None
     """Choice `i` of a prompt samples with `seed + i`."""
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
@@ -133,13 +136,13 @@ class SamplerOptions(Schema):
     """Added to the logits, by token id."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Requests share cached prefixes only with requests that have the same salt."""
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE] = 0
     """Lower goes first, on a vLLM that schedules by priority."""
     model: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class GenerationOptions(SamplerOptions):
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] = 1
     stop: Stops = []
     """Strings that end the output. They are left out of its text."""
     response_format: ResponseFormat | None = None

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from schemas.common import (
     MAX_PROMPTS,
+    WHOLE,
     Fields,
     FinishReason,
     GenerationOptions,
@@ -75,7 +76,7 @@ class CompletionRequest(OpenAIRequest):
             ),
         ),
     ]
-    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = 16
+    max_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] | None = 16
     """0 is allowed with `echo`."""
     echo: bool = False
     """Put the prompt before the output. With `logprobs`, score it."""
@@ -92,7 +93,7 @@ class ChatRequest(OpenAIRequest, TemplateOptions):
     )
 
     messages: Messages
-    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31), WHOLE] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tool_choice: ToolChoice = "auto"

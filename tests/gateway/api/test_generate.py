@@ -195,6 +195,7 @@ def test_a_slow_refusal_by_the_engine_is_still_a_400(gateway, engine):
         ({"fields": ["ids"]}, "fields[0]", "'token_ids'"),
         ({"stop": [""]}, "stop[0]", "at least 1"),
         ({"stop": ["a"] * 257}, "stop", "at most 256"),
+        ({"max_tokens": 1.5}, "max_tokens", "integer"),
         ({"n": 129}, "n", "128"),
         ({"temperature": "hot"}, "temperature", "number"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "at most 4"),
@@ -220,8 +221,8 @@ def test_a_body_that_is_not_a_json_object(gateway, body):
     assert refusal(gateway.http.post("/v1/generate", content=body)).code == "invalid_json"
 
 
-def test_a_body_saved_with_a_byte_order_mark(gateway):
-    body = '{"prompt": "a",\r\n "max_tokens": 1}\r\n'.encode("utf-8-sig")
+def test_a_body_as_people_save_it(gateway):
+    body = '{"prompt": "a",\r\n "max_tokens": 1.0}\r\n'.encode("utf-8-sig")
     assert gateway.http.post("/v1/generate", content=body).status_code == 200
 
 
