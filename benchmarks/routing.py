@@ -6,7 +6,7 @@ python -m benchmarks.routing
 import asyncio
 import contextlib
 import random
-import secrets
+from functools import cache
 
 import uvloop
 
@@ -23,25 +23,36 @@ COUNTERS = (
 )
 
 
-async def run_chats(fronts):
-    system = {"role": "system", "content": secrets.token_hex(8) + text(1000)}
-    chance, room = random.Random(0), asyncio.Semaphore(AT_ONCE)
+@cache
+def script():
+    """The system prompt, and each chat's turns. Every router gets the same ones."""
+    chance = random.Random(0)
 
-    async def chat():
+    def turn():
+        tokens = chance.randint(8, 40)
+        return text(chance.randint(50, 400)), tokens, text(tokens), chance.randrange(2)
+
+    return text(1000), [[turn() for _ in range(TURNS)] for _ in range(CHATS)]
+
+
+async def run_chats(fronts):
+    instructions, chats = script()
+    salt = "".join(random.choices("0123456789", k=16))  # So that no earlier run is in the cache.
+    room = asyncio.Semaphore(AT_ONCE)
+
+    async def chat(turns):
         async with room:
             connections = [await Connection.open(front.port) for front in fronts]
-            messages = [system]
-            for _ in range(TURNS):
-                messages.append({"role": "user", "content": text(chance.randint(50, 400))})
-                body = {"model": MODEL, "messages": messages, "max_tokens": chance.randint(8, 40)}
-                await chance.choice(connections).post(
-                    "/v1/chat/completions", body | {"stream": True}
-                )
-                messages.append({"role": "assistant", "content": text(body["max_tokens"])})
+            messages = [{"role": "system", "content": salt + instructions}]
+            for question, tokens, answer, replica in turns:
+                messages.append({"role": "user", "content": question})
+                body = {"model": MODEL, "messages": messages, "max_tokens": tokens, "stream": True}
+                await connections[replica % len(fronts)].post("/v1/chat/completions", body)
+                messages.append({"role": "assistant", "content": answer})
             for connection in connections:
                 connection.close()
 
-    await asyncio.gather(*(chat() for _ in range(CHATS)))
+    await asyncio.gather(*map(chat, chats))
 
 
 def main():
