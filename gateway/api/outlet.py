@@ -10,10 +10,12 @@ _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 class Outlet:
     """Small on purpose, since each token has to fetch it from memory."""
 
-    __slots__ = ("_transport", "is_closed", "is_full")
+    __slots__ = ("_transport", "has_sent", "is_closed", "is_full")
 
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport = transport
+        self.has_sent = False
+        """Set by each chunk. Whoever watches for silence clears it."""
         self.is_closed = False
         self.is_full = False
         """The client is not taking what we write."""
@@ -24,6 +26,7 @@ class Outlet:
         A step's chunks are written in one run as soon as the step is done, in the same turn of the
         event loop. Entering the kernel between one stream and the next costs a tenth more.
         """
+        self.has_sent = True
         if not _unsent:
             asyncio.get_running_loop().call_soon(flush)
         _unsent.append((self._transport, b"%x\r\n%b\r\n" % (len(data), data)))

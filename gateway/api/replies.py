@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 
 from gateway.api.exchange import Exchange, disconnected, to_json
+from gateway.api.lane import EventLane
 from gateway.api.wire import KEEP_ALIVE, STREAM_HEADERS, WireFormat
 from gateway.errors import ApiError
 from gateway.generation.generation import Generation
-from gateway.generation.job import Backlog, Job, Update
+from gateway.generation.job import Backlog, Job, Lane, Update
 from gateway.generation.planning import run_sized
 
 Commit = Callable[[], Awaitable[None]]
@@ -115,8 +116,9 @@ class Reply:
     async def _respond(self, headers: Mapping[str, str]) -> None:
         raise NotImplementedError
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Update) -> Lane | None:
         self._backlog.add(update)
+        return None
 
     def close(self, error: ApiError | None) -> None:
         if not self._ended.done():
@@ -146,7 +148,7 @@ class CollectedReply(Reply):
 
 
 class StreamedReply(Reply):
-    __slots__ = ("_early", "_is_behind", "_last_events", "_opening", "_quiet_since", "_wrote")
+    __slots__ = ("_early", "_is_behind", "_lanes", "_last_events", "_opening", "_quiet_since")
 
     def __init__(
         self, exchange: Exchange, job: Job, wire: WireFormat, commit: Commit | None
@@ -159,30 +161,36 @@ class StreamedReply(Reply):
         """True while updates cannot go straight to the socket."""
         self._last_events: list[bytes] = []
         """Each choice's last event waits for the commit, if there is one."""
-        self._wrote = False
+        self._lanes: dict[int, Lane] = {}
         self._quiet_since = monotonic()
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Update) -> Lane | None:
         if self._is_behind or self._outlet.is_full:
             self._hold(update)
-        elif event := self._wire.event(update):
-            if self._commit and update.finish_reason:
-                self._last_events.append(event)
-                return
-            # From the step loop straight to the socket: no task wakes for a token.
+            return None
+        event = self._wire.event(update)
+        if self._commit and update.finish_reason:
+            self._last_events.append(event)
+        elif event:  # From the step loop straight to the socket: no task wakes for a token.
             self._outlet.send_chunk(event)
-            self._wrote = True
+        if update.finish_reason or not self._wire.is_plain:
+            return None
+        if (index := update.index) not in self._lanes:
+            self._lanes[index] = EventLane(self._wire, index, self._outlet)
+        return self._lanes[index]
 
     def close(self, error: ApiError | None) -> None:
         super().close(error)
         self._opening.release()
 
     def tick(self, now: float) -> None:
-        if self._wrote or self._is_behind:
-            self._wrote, self._quiet_since = False, now
-        elif now - self._quiet_since >= self._exchange.gateway.settings.keep_alive:
-            self._outlet.send_chunk(KEEP_ALIVE)
+        outlet = self._outlet
+        if outlet.has_sent or self._is_behind:
             self._quiet_since = now
+        elif now - self._quiet_since >= self._exchange.gateway.settings.keep_alive:
+            outlet.send_chunk(KEEP_ALIVE)
+            self._quiet_since = now
+        outlet.has_sent = False
 
     def on_writable(self) -> None:
         if self._early is None and not self._ended.done():

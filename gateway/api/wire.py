@@ -22,6 +22,9 @@ STREAM_HEADERS = {
 class WireFormat(Protocol):
     """One reply's format. It gets each update once: by `event`, or merged, by `collected`."""
 
+    is_plain: bool
+    """After a choice's first, an event depends only on its ids and text, and changes nothing."""
+
     def event(self, update: Update) -> bytes:
         """Empty if there is nothing to say."""
 
@@ -35,7 +38,16 @@ def bytes_of(tokenizer: Tokenizer, token_ids: list[int]) -> list[list[int]]:
 
 
 class NativeFormat:
-    __slots__ = ("_bytes", "_extras", "_ids", "_logprobs", "_text", "_tokenizer", "_top")
+    __slots__ = (
+        "_bytes",
+        "_extras",
+        "_ids",
+        "_logprobs",
+        "_text",
+        "_tokenizer",
+        "_top",
+        "is_plain",
+    )
 
     def __init__(self, tokenizer: Tokenizer, fields: Collection[str], top_logprobs: int) -> None:
         self._tokenizer = tokenizer
@@ -45,6 +57,7 @@ class NativeFormat:
         self._bytes = "bytes" in fields
         self._top = top_logprobs > 0
         self._extras = self._logprobs or self._bytes or self._top
+        self.is_plain = not self._extras
 
     def event(self, update: Update) -> bytes:
         if self._ids or self._extras or update.text or update.finish_reason:

@@ -44,6 +44,7 @@ class OpenAIFormat(ABC):
         "_text",
         "_tokenizer",
         "_unopened",
+        "is_plain",
     )
 
     def __init__(self, request: OpenAIRequest, job: Job, tokenizer: Tokenizer, model: str) -> None:
@@ -67,6 +68,8 @@ class OpenAIFormat(ABC):
         self._ids_as_names = request.return_tokens_as_token_ids
         self._unopened = (1 << len(job.requests)) - 1
         """A bit for each choice that has had no chunk yet."""
+        is_scored = job.requests[0].sampling.logprobs is not None
+        self.is_plain = not (self._running_usage or self._bytes or is_scored)
 
     def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
         last = b""
@@ -234,6 +237,7 @@ class ChatFormat(OpenAIFormat):
         self._shows_logprobs = request.logprobs or "logprobs" in request.fields
         self._says_every_id = self._ids or self._bytes or self._shows_logprobs or not self._text
         self._calls = [0] * request.n
+        self.is_plain &= parsers is None
 
     def event(self, update: Update) -> bytes:
         if self._parsers is None:  # The usual case, which needs no `Parts`.

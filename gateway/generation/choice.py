@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from detok import Tokenizer
 from gateway.engines.base import Delta, Failure, Fault
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
-from gateway.generation.job import Sink, Update
+from gateway.generation.job import Lane, Sink, Update
 from gateway.generation.source import Source
 from gateway.metrics import BOUNDS
 
@@ -37,6 +37,8 @@ class Choice:
     __slots__ = (
         "_generation",
         "_index",
+        "_lane",
+        "_lane_ends",
         "_last_step",
         "_max_tokens",
         "_metrics",
@@ -66,6 +68,9 @@ class Choice:
         self._min_tokens = request.sampling.min_tokens
         self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
         self._scored = request.sampling.logprobs is not None
+        self._lane: Lane | None = None
+        self._lane_ends = 0 if job.stop or self._scored else self._max_tokens - 1
+        """Below this length, only a stop id can end the output, and an id needs only its text."""
         self._special_ids = tokenizer.special_ids
         self._source = Source(
             traffic.pool,
@@ -117,22 +122,29 @@ class Choice:
             if self._replaying:
                 self._last_step = now
                 delta = self._source.skip_replayed(delta)
-            if delta.token_ids or delta.finish_reason:
+            ids = delta.token_ids
+            if ids or delta.finish_reason:
                 waits, wait = self._waits, now - self._last_step
                 waits.counts[bisect_left(BOUNDS, wait)] += 1
                 waits.total += wait
                 metrics = self._metrics
                 self._waits, self._last_step = metrics.token_gap, now
 
-                update = self._take(delta.token_ids, delta.finish_reason)
-                metrics.completion_tokens += len(update.token_ids)
-                if self._scored:
-                    self._add_scores(update, delta)
-                if update.finish_reason:
-                    self._source.check_weights()
-                    self._finish(update)
+                lane, output, stream = self._lane, self.output, self._stream
+                if (
+                    lane is not None
+                    and len(ids) == 1
+                    and delta.finish_reason is None
+                    and len(output) < self._lane_ends
+                    and (token_id := ids[0]) not in self._stop_ids
+                ):
+                    output.append(token_id)
+                    metrics.completion_tokens += 1
+                    text = "" if stream is None else stream.push(token_id)
+                    if not lane.send(token_id, text):
+                        self._lane = self._sink.update(Update(self._index, ids, text))
+                elif not self._advance(delta):
                     return
-                self._sink.update(update)
             if delta.failure:
                 self._recover(delta.failure)
         except ApiError as error:
@@ -140,6 +152,19 @@ class Choice:
         except Exception:  # One stream's fault must not reach the step loop, which serves all.
             log.exception("A stream failed.")
             self._generation.end(internal_error())
+
+    def _advance(self, delta: Delta) -> bool:
+        """Pass on any delta that no lane takes. False if it ended the output."""
+        update = self._take(delta.token_ids, delta.finish_reason)
+        self._metrics.completion_tokens += len(update.token_ids)
+        if self._scored:
+            self._add_scores(update, delta)
+        if update.finish_reason:
+            self._source.check_weights()
+            self._finish(update)
+            return False
+        self._lane = self._sink.update(update)
+        return True
 
     def _take(self, ids: list[int], reason: str | None) -> Update:
         """Add `ids` to the output, up to the one that ends it. `reason` is the engine's."""

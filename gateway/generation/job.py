@@ -46,10 +46,18 @@ class Update(msgspec.Struct, gc=False):
     prompt_scores: list[Score] | None = None
 
 
+class Lane(Protocol):
+    """Takes an update that is only one id and its text, for less than `Sink.update` costs."""
+
+    def send(self, token_id: int, text: str) -> bool:
+        """False if it cannot now. Then the update must go to the sink."""
+
+
 class Sink(Protocol):
     """Where a generation writes. The step loop calls it, so it must never wait."""
 
-    def update(self, update: Update) -> None: ...
+    def update(self, update: Update) -> Lane | None:
+        """May return a lane, which that choice can use until its next call here."""
 
     def close(self, error: ApiError | None) -> None:
         """The last call: all choices have finished, or `error` ended them."""

@@ -1,7 +1,11 @@
 """Reading the native route's streams."""
 
+import contextlib
 import json
+import socket
 from dataclasses import dataclass, field
+
+import httpx
 
 from schemas.common import ErrorReply
 from schemas.native import GenerateEvent
@@ -66,6 +70,15 @@ def generate(server, headers=None, **body):
     with server.http.stream("POST", "/v1/generate", json=body, headers=headers) as response:
         assert response.status_code == 200, response.read()
         return Streamed.of(read_events(response))
+
+
+@contextlib.contextmanager
+def unread_stream(server, path, body):
+    """A reply that soon backs up. Left to itself, a kernel may buffer 32 MB of one."""
+    small = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)])
+    with httpx.Client(transport=small, timeout=60) as client:
+        with client.stream("POST", server.url + path, json=body) as response:
+            yield response
 
 
 def refusal(response, status=400):

@@ -35,6 +35,7 @@ class RecordingFormat(ChatFormat):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.is_plain = False
         self._outputs = Backlog()
         self._said: list[list[Parts]] = [[] for _ in self._job.requests]
 

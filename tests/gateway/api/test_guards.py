@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from tests.support.scripted import HANG, ScriptedVllm, chain
+from tests.support.scripted import HANG, ScriptedVllm, chain, paced
 from tests.support.servers import eventually, tokenwire
-from tests.support.sse import Streamed, generate, read_events, refusal
+from tests.support.sse import Streamed, generate, read_events, refusal, unread_stream
 
 ONE = {"prompt": [5], "max_tokens": 1}
 
@@ -124,8 +124,8 @@ def test_a_reader_that_falls_behind_loses_nothing_and_delays_nobody(new_engine, 
     engine.context = 10**6
     gateway = new_gateway([engine])
     output = chain([5], 12_000)
-    engine.script = [output[i : i + 10] for i in range(0, len(output), 10)]
-    with gateway.http.stream("POST", "/v1/generate", json=FLOOD | {"max_tokens": 12_000}) as slow:
+    engine.script = paced([output[i : i + 10] for i in range(0, len(output), 10)], 0.001)
+    with unread_stream(gateway, "/v1/generate", FLOOD | {"max_tokens": 12_000}) as slow:
         eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == 12_000)
         assert generate(gateway, prompt=[5], max_tokens=10).ids == output[:10]
         reply = Streamed.of(read_events(slow))
