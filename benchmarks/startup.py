@@ -11,7 +11,9 @@ import statistics
 import sys
 import time
 
-from benchmarks.load import table
+import uvloop
+
+from benchmarks.load import run_all, table
 from benchmarks.texts import text
 from detok import Tokenizer
 from tests.support.scripted import ScriptedVllm
@@ -25,11 +27,14 @@ def measure(engine, python):
         time.sleep(4)  # The fast encoder is built in this time.
         (process,) = gateway.family()
         idle = process.memory_info().rss >> 20
-        for _ in range(200):
-            gateway.http.post("/tokenize", json={"prompt": text(30_000), "count_only": True})
+        used = []
+        for at_once in (1, 16):
+            bodies = [{"prompt": text(30_000), "count_only": True} for _ in range(200)]
+            uvloop.run(run_all(gateway.port, "/tokenize", bodies, at_once))
+            used.append(process.memory_info().rss >> 20)
         with open(f"/proc/{process.pid}/status") as status:
             peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) >> 10
-        return seconds, idle, process.memory_info().rss >> 20, peak
+        return seconds, idle, *used, peak
 
 
 def main():
@@ -40,8 +45,8 @@ def main():
     with ScriptedVllm(options.tokenizer, Tokenizer.load(options.tokenizer)) as engine:
         runs = [measure(engine, options.python) for _ in range(3)]
     seconds, *sizes = map(statistics.median, zip(*runs, strict=True))
-    header = ["Ready after, s", "Idle, MB", "After 200 long prompts, MB", "Peak while loading, MB"]
-    table(header, [[f"{seconds:.1f}", *sizes]])
+    header = ["Ready after, s", "Idle, MB", "After 200 long prompts", "And 200 more, 16 at once"]
+    table([*header, "Peak while loading"], [[f"{seconds:.1f}", *sizes]])
 
 
 if __name__ == "__main__":

@@ -77,17 +77,21 @@ class Stream:
     def _push_with_state(self, token_id: int) -> str:
         view = self._view
         text = view.ready[token_id] if 0 <= token_id < len(view.ready) else None
-        if text is None or self._pending or self._opening:
+        stands_alone = not (self._pending or self._opening)
+        if text is None or not stands_alone:
             data = view.bytes_of(token_id)
             if self._opening and data:
                 data, self._opening = self._opening(token_id), None
             data = self._pending + data
             text, used = utf_8_decode(data, "replace", False)
             self._pending = data[used:]
+            stands_alone &= not self._pending
+            if stands_alone and token_id < len(view.ready):
+                view.ready[token_id] = text
 
         stops = self._stops
         if stops is None:
-            self._remember(token_id, text)
+            self._remember(token_id, text, stands_alone)
             return text
         if self.stopped is not None:
             return ""
@@ -96,7 +100,7 @@ class Stream:
         self.stopped = stops.matched
         return text
 
-    def _remember(self, token_id: int, text: str) -> None:
+    def _remember(self, token_id: int, text: str, stands_alone: bool) -> None:
         """Set `push` up for the state that `token_id` has led to, and note the way there."""
         if self._opening:
             return
@@ -106,7 +110,7 @@ class Stream:
             self._shortcuts = view.shortcuts.get(self._pending, _NONE)
             return
         self._shortcuts = view.shortcuts.setdefault(self._pending, {})
-        if before is not _NONE and token_id < len(view.ready):
+        if not stands_alone and before is not _NONE and token_id < len(view.ready):
             view.room -= 1
             before[token_id] = (text, self._pending, self._ready, self._shortcuts)
 

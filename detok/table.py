@@ -33,7 +33,7 @@ class View:
     data: list[bytes]
     """As the table's, but empty for a skipped id."""
     ready: list[str | None]
-    """The text of each id whose bytes are whole UTF-8."""
+    """The text of each id that leaves no character open, once a stream has met it."""
     unready: list[str | None]
     """As long as `ready`, and all None. A stream reads this one when it has state to consult."""
     shortcuts: dict[bytes, Shortcuts] = field(default_factory=dict)
@@ -43,13 +43,13 @@ class View:
 
     @classmethod
     def of(cls, table: Table) -> View:
-        return cls(table, table.data, list(map(_whole, table.data)), [None] * len(table.data))
+        return cls(table, table.data, [None] * len(table.data), [None] * len(table.data))
 
     def skipping(self, token_ids: frozenset[int]) -> View:
-        data, ready = self.data.copy(), self.ready.copy()
+        data = self.data.copy()
         for token_id in token_ids:
-            data[token_id], ready[token_id] = b"", ""
-        return View(self.table, data, ready, self.unready)
+            data[token_id] = b""
+        return View(self.table, data, self.unready.copy(), self.unready)
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id < 0:
@@ -58,19 +58,17 @@ class View:
 
     def join(self, token_ids: Sequence[int]) -> bytes:
         """The bytes of a whole text."""
-        data, size = self.data, len(self.data)
-        pieces = [data[i] if 0 <= i < size else self.bytes_of(i) for i in token_ids]
+        data = self.data
+        try:
+            pieces = [data[i] for i in token_ids if i >= 0]
+        except IndexError:
+            pieces = []
+        if len(pieces) < len(token_ids):  # Some id is outside the table.
+            pieces = list(map(self.bytes_of, token_ids))
         if self.table.opening and any(pieces):
             first = next(position for position, piece in enumerate(pieces) if piece)
             pieces[first] = self.table.opening(token_ids[first])
         return b"".join(pieces)
-
-
-def _whole(data: bytes) -> str | None:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return None
 
 
 def build_table(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ def main() -> None:
     options = vars(_parser().parse_args(arguments))
     # Or transformers would warn that torch is missing, which a gateway has no use for.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Splitting a text over every core costs more CPU and 16 MB a core, to save under a millisecond.
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     try:
         if options.pop("command") == "serve":
             _serve(options, vllm_arguments)
@@ -81,6 +84,8 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
         raise StartupError(reason) from None
     if vllm_arguments and settings.upstream:
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
+
+    gc.set_threshold(1_000_000)  # While loading, which makes many objects and few cycles.
 
     import uvloop
 

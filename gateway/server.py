@@ -25,6 +25,7 @@ from gateway.engines.startup import run_engines
 from gateway.errors import StartupError, UnavailableError
 from gateway.settings import Settings
 from gateway.state import Gateway
+from gateway.threads import run_in_thread
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +149,8 @@ class Server:
             *(self._gateway.served.info.names[0], url, url, key, body),
         )
         # Not before, as it would hold readiness up by a second, and changes no id.
-        await asyncio.to_thread(self._gateway.served.tokenizer.speed_up)
+        await run_in_thread(_return_freed_memory)
+        await run_in_thread(self._gateway.served.tokenizer.speed_up)
         _settle_memory()
 
 
@@ -180,5 +182,9 @@ def _settle_memory() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+    _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

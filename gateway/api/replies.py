@@ -12,7 +12,7 @@ from gateway.api.wire import KEEP_ALIVE, STREAM_HEADERS, WireFormat
 from gateway.errors import ApiError
 from gateway.generation.generation import Generation
 from gateway.generation.job import Backlog, Job, Lane, Update
-from gateway.generation.planning import run_sized
+from gateway.threads import run_sized
 
 Commit = Callable[[], Awaitable[None]]
 """Runs after a generation succeeds, and before the client can know that it did."""

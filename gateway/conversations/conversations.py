@@ -18,8 +18,8 @@ from gateway.conversations.stores import make_store
 from gateway.conversations.turns import Tree, Turn, pack_ids, pack_logprobs
 from gateway.errors import ApiError
 from gateway.generation.job import Update
-from gateway.generation.planning import run_sized
 from gateway.settings import Settings
+from gateway.threads import run_sized
 from schemas.messages import Message
 from schemas.openai import ChatRequest
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from detok import Tokenizer
 from gateway.engines.base import EngineRequest, Sampling
@@ -14,16 +13,8 @@ from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.generation.job import Job
 from gateway.generation.source import why_it_cannot_move
 from gateway.model import CONFIGURABLE, ModelInfo
+from gateway.threads import run_sized
 from schemas.common import MAX_SCHEMA_BYTES, GenerationOptions, ResponseFormat, SamplerOptions
-
-T = TypeVar("T")
-
-_OFF_LOOP_LETTERS = 4096
-
-
-async def run_sized(letters: int, work: Callable[[], T]) -> T:
-    """Do work on a long text in a thread. For a short one the thread would cost more than it."""
-    return await asyncio.to_thread(work) if letters > _OFF_LOOP_LETTERS else work()
 
 
 def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from gateway.conversations.conversations import OpenTurn
 from gateway.conversations.turns import Tree
 from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Backlog, Update
-from gateway.generation.planning import run_sized
+from gateway.threads import run_sized
 from schemas.conversations import Conversation
 from schemas.messages import FunctionCall, Message, ToolCall
 from schemas.openai import ChatCompletion, ChatRequest

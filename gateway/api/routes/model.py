@@ -10,7 +10,7 @@ from gateway.api.exchange import Exchange
 from gateway.api.routing import make_router
 from gateway.api.wire_openai import token_name
 from gateway.errors import ApiError, quoted
-from gateway.generation.planning import run_sized
+from gateway.threads import run_sized
 from schemas.tokenizer import (
     DetokenizeReply,
     DetokenizeRequest,

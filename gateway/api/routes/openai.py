@@ -16,8 +16,8 @@ from gateway.chat.parsers import Parser
 from gateway.chat.template import Context
 from gateway.errors import BadRequestError
 from gateway.generation.job import Job
-from gateway.generation.planning import run_sized
 from gateway.state import Served
+from gateway.threads import run_sized
 from schemas.openai import ChatCompletion, ChatRequest, Completion, CompletionRequest
 
 router = make_router("openai")
