@@ -114,7 +114,9 @@ class SamplerOptions(Schema):
     """Output is also cut where the context ends."""
     min_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 0
     """EOS, stop ids and stop strings do not end the output within this many tokens."""
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] = Field(
+        default_factory=list
+    )
     ignore_eos: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -132,7 +134,7 @@ class SamplerOptions(Schema):
             Annotated[float, Field(ge=-100, le=100)],
         ],
         Field(max_length=MAX_BIASES),
-    ] = {}
+    ] = Field(default_factory=dict)
     """Added to the logits, by token id."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Requests share cached prefixes only with requests that have the same salt."""
@@ -143,7 +145,7 @@ class SamplerOptions(Schema):
 
 class GenerationOptions(SamplerOptions):
     n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] = 1
-    stop: Stops = []
+    stop: Stops = Field(default_factory=list)
     """Strings that end the output. They are left out of its text."""
     response_format: ResponseFormat | None = None
     skip_special_tokens: bool = True

@@ -22,7 +22,7 @@ class ObjectGrammar(Schema):
 class LinkRequest(SamplerOptions):
     id: Annotated[str, Field(max_length=128)]
     prompt: TokenIds
-    stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = Field(default_factory=list)
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None
     structured_outputs: SchemaGrammar | ObjectGrammar | None = None

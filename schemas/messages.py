@@ -63,7 +63,7 @@ class Message(Echoed):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -123,8 +123,10 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES,
 class TemplateOptions(Schema):
     """What a chat template reads, beside the messages."""
 
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(
+        default_factory=list
+    )
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     add_generation_prompt: bool | None = None
     """True unless `continue_final_message` is."""

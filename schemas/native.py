@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from schemas.common import (
     Fields,
@@ -34,7 +34,7 @@ class GenerateRequest(GenerationOptions):
     """For a text prompt. A BOS is never doubled."""
     top_logprobs: TopLogprobs = 0
     """Also give this many of the likeliest ids at each position."""
-    resume_from: TokenIds = []
+    resume_from: TokenIds = Field(default_factory=list)
     """Output ids that the client already has. They count toward `max_tokens`."""
     resumable: bool = False
     """Number the events, and keep generating for a while if the connection drops."""

@@ -59,7 +59,7 @@ class Core:
     def __init__(self, model: str, tokenizer: str | None, arguments: Sequence[str]) -> None:
         # A forked core would inherit our threads' locks and our listening socket.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        from vllm import AsyncEngineArgs
+        from vllm import AsyncEngineArgs, envs
         from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
         from vllm.utils.argparse_utils import FlexibleArgumentParser
         from vllm.v1.engine.core_client import EngineCoreClient
@@ -80,6 +80,7 @@ class Core:
         self.client = EngineCoreClient.make_async_mp_client(
             config, Executor.get_class(config), not options.disable_log_stats
         )
+        envs.enable_envs_cache()  # As the core does. Each request reads five variables.
         self.is_single = config.parallel_config.data_parallel_size == 1
         self.schedules_by_priority = config.scheduler_config.policy == "priority"
 
