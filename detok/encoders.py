@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -40,7 +41,7 @@ class Encoder(Protocol):
 class ReferenceEncoder:
     """The `tokenizers` library, which is what transformers runs."""
 
-    _ANCHOR = "\U0010fffe\U0010ffff"
+    _ANCHOR = f"\U0010ffff{secrets.token_hex(16)}"  # No text can hold it.
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -61,8 +62,6 @@ class ReferenceEncoder:
         return encodings[0]
 
     def encode_plain(self, text: str) -> list[int]:
-        if self._ANCHOR in text:
-            raise ValueError("The text holds U+10FFFE U+10FFFF, which are not characters")
         (encoding,) = self._plain.encode_batch_fast([self._ANCHOR + text], add_special_tokens=False)
         ids: list[int] = encoding.ids
         return ids[1:]

@@ -38,6 +38,9 @@ class StopMatcher:
         self._held = window[cut:]
         return window[:cut]
 
+    def could_hold(self, text: str) -> bool:
+        return any(text in stop for stop in self._stops)
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held

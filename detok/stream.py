@@ -96,6 +96,8 @@ class Stream:
         if self.stopped is not None:
             return ""
         self._unarmed -= 1
+        if token_id in view.kept and not stops.could_hold(text):
+            return stops.flush() + text
         text = stops.feed(text, self._unarmed < 0)
         self.stopped = stops.matched
         return text

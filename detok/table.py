@@ -36,6 +36,8 @@ class View:
     """The text of each id that leaves no character open, once a stream has met it."""
     unready: list[str | None]
     """As long as `ready`, and all None. A stream reads this one when it has state to consult."""
+    kept: frozenset[int] = frozenset()
+    """Special ids that are shown although the others are skipped."""
     shortcuts: dict[bytes, Shortcuts] = field(default_factory=dict)
     """By a stream's unfinished bytes: what ids have been seen to do after them."""
     room: int = 1 << 16
@@ -45,11 +47,11 @@ class View:
     def of(cls, table: Table) -> View:
         return cls(table, table.data, [None] * len(table.data), [None] * len(table.data))
 
-    def skipping(self, token_ids: frozenset[int]) -> View:
+    def skipping_all_but(self, kept: frozenset[int]) -> View:
         data = self.data.copy()
-        for token_id in token_ids:
+        for token_id in self.table.special - kept:
             data[token_id] = b""
-        return View(self.table, data, self.unready.copy(), self.unready)
+        return View(self.table, data, self.unready.copy(), self.unready, kept)
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id < 0:

@@ -47,7 +47,7 @@ class Tokenizer:
         self.vocab_size = len(table.data)
         self.longest_token_bytes = max(map(len, table.data))
         self._whole = View.of(table)
-        self._views = {frozenset[int](): self._whole.skipping(table.special)}
+        self._views = {frozenset[int](): self._whole.skipping_all_but(frozenset())}
         self.byte_ids = {data[0]: i for i, data in enumerate(table.data) if len(data) == 1}
         """An id for each byte value that has a token to itself."""
         self._encoder: Encoder = ReferenceEncoder(backend)
@@ -108,7 +108,7 @@ class Tokenizer:
         """Start decoding the output that follows `prompt_ids`.
 
         A `stop` string counts only if a token after the first `min_tokens` completes it. Special
-        tokens in `keep` are shown even when the others are skipped.
+        tokens in `keep` are shown though the others are skipped, and no stop matches part of one.
 
         >>> stream = tokenizer.stream(prompt_ids, stop=["END"])
         >>> text = "".join(map(stream.push, output_ids)) + stream.flush()
@@ -121,5 +121,5 @@ class Tokenizer:
             return self._whole
         kept = frozenset(keep)
         if kept not in self._views:
-            self._views[kept] = self._whole.skipping(self.special_ids - kept)
+            self._views[kept] = self._whole.skipping_all_but(kept & self.special_ids)
         return self._views[kept]

@@ -85,7 +85,7 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
     if vllm_arguments and settings.upstream:
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
 
-    gc.set_threshold(1_000_000)  # While loading, which makes many objects and few cycles.
+    gc.set_threshold(20_000)  # Loading and serving make many objects, and few cycles.
 
     import uvloop
 

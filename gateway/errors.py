@@ -57,6 +57,14 @@ def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed; its log has the cause.")
 
 
+def no_engine() -> ApiError:
+    return UnavailableError("no_engine", "No engine is ready.")
+
+
+def draining() -> ApiError:
+    return UnavailableError("draining", "The server is shutting down.")
+
+
 def quoted(text: str) -> str:
     """A client's word for a message, cut so that an error never echoes a body."""
     return repr(text if len(text) <= 64 else text[:64] + "...")

@@ -29,7 +29,7 @@ CONFIGURABLE = (
 
 class ModelInfo(msgspec.Struct, kw_only=True):
     names: list[str]
-    """What a request may give as `model`. The first is the one that replies carry."""
+    """What a request may give as `model`. The first is the default."""
     root: str
     """The Hub name or folder that the engine loaded."""
     context_length: int

@@ -111,7 +111,9 @@ class Server:
     async def _drain(self) -> None:
         gateway = self._gateway
         gateway.traffic.draining = True
-        while (gateway.metrics.streams or gateway.requests_open) and monotonic() < self._deadline:
+        while monotonic() < self._deadline and (
+            gateway.metrics.streams or gateway.requests_open or gateway.resumable.awaits_readers
+        ):
             await asyncio.sleep(0.02)
         message = "The server shut down before the output was complete."
         gateway.traffic.end_all(UnavailableError("shutting_down", message))
@@ -148,8 +150,8 @@ class Server:
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
             *(self._gateway.served.info.names[0], url, url, key, body),
         )
-        # Not before, as it would hold readiness up by a second, and changes no id.
         await run_in_thread(_return_freed_memory)
+        # Not before, as it would hold readiness up by a second, and changes no id.
         await run_in_thread(self._gateway.served.tokenizer.speed_up)
         _settle_memory()
 
@@ -181,7 +183,6 @@ def _settle_memory() -> None:
     """Give back what loading freed, and keep what it left out of every later collection."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
     _return_freed_memory()
 
 

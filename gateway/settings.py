@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -146,8 +147,8 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _agree(self) -> Settings:
         if self.api_key_file:
-            lines = [line.strip() for line in read_text(self.api_key_file).splitlines()]
-            keys = [line for line in lines if line and not line.startswith("#")]
+            lines = read_text(self.api_key_file).splitlines()
+            keys = [key for line in lines if (key := re.split(r"(?:^|\s)#", line)[0].strip())]
             if not keys:
                 raise ValueError(f"{self.api_key_file} holds no key")
             self.api_key = [*self.api_key, *keys]

@@ -59,7 +59,8 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
                 return
             self._head_bytes += len(data)
-            self._reading_since = self._reading_since or monotonic()
+            if self.cycle is None or self.cycle.response_complete:  # Or it may be a stray CRLF.
+                self._reading_since = self._reading_since or monotonic()
             if data.find(b"h2c", 0, MAX_HEAD_BYTES) >= 0:
                 head, blank, body = data.partition(b"\r\n\r\n")
                 data = _OFFER_OF_HTTP2.sub(b"", head) + blank + body

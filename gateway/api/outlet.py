@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 
 _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 
@@ -10,12 +11,12 @@ _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 class Outlet:
     """Small on purpose, since each token has to fetch it from memory."""
 
-    __slots__ = ("_transport", "has_sent", "is_closed", "is_full")
+    __slots__ = ("_has_sent", "_quiet_since", "_transport", "is_closed", "is_full")
 
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport = transport
-        self.has_sent = False
-        """Set by each chunk. Whoever watches for silence clears it."""
+        self._has_sent = False
+        self._quiet_since = 0.0
         self.is_closed = False
         self.is_full = False
         """The client is not taking what we write."""
@@ -23,13 +24,23 @@ class Outlet:
     def send_chunk(self, data: bytes) -> None:
         """Add to a chunked response that has started. This never waits.
 
-        A step's chunks are written in one run as soon as the step is done, in the same turn of the
-        event loop. Entering the kernel between one stream and the next costs a tenth more.
+        A step's chunks are written in one run, as soon as the step is done. Entering the kernel
+        between one stream and the next costs a tenth more.
         """
-        self.has_sent = True
+        self._has_sent = True
         if not _unsent:
             asyncio.get_running_loop().call_soon(flush)
         _unsent.append((self._transport, b"%x\r\n%b\r\n" % (len(data), data)))
+
+    def begin_stream(self) -> None:
+        self._has_sent, self._quiet_since = False, monotonic()
+
+    def keep_alive(self, now: float, interval: float) -> None:
+        """Send an SSE comment if the stream has been quiet. A clock calls this, and no token."""
+        if not (self._has_sent or self.is_full) and now - self._quiet_since >= interval:
+            self.send_chunk(b": keep-alive\n\n")
+        if self._has_sent:
+            self._has_sent, self._quiet_since = False, now
 
 
 def flush() -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from time import monotonic
 
 from gateway.api.exchange import Exchange, disconnected, to_json
 from gateway.api.lane import EventLane
-from gateway.api.wire import KEEP_ALIVE, STREAM_HEADERS, WireFormat
+from gateway.api.wire import STREAM_HEADERS, WireFormat
 from gateway.errors import ApiError
 from gateway.generation.generation import Generation
 from gateway.generation.job import Backlog, Job, Lane, Update
@@ -42,6 +41,11 @@ def make_generation(exchange: Exchange, job: Job) -> Generation:
     return Generation(
         job, gateway.served.tokenizer, gateway.traffic, exchange.owner, exchange.arrived
     )
+
+
+async def start_stream(exchange: Exchange, headers: Mapping[str, str]) -> None:
+    await exchange.start(200, STREAM_HEADERS | dict(headers))
+    exchange.connection.outlet.begin_stream()
 
 
 class Opening:
@@ -148,7 +152,7 @@ class CollectedReply(Reply):
 
 
 class StreamedReply(Reply):
-    __slots__ = ("_early", "_is_behind", "_lanes", "_last_events", "_opening", "_quiet_since")
+    __slots__ = ("_early", "_is_behind", "_lanes", "_last_events", "_opening")
 
     def __init__(
         self, exchange: Exchange, job: Job, wire: WireFormat, commit: Commit | None
@@ -162,7 +166,6 @@ class StreamedReply(Reply):
         self._last_events: list[bytes] = []
         """Each choice's last event waits for the commit, if there is one."""
         self._lanes: dict[int, Lane] = {}
-        self._quiet_since = monotonic()
 
     def update(self, update: Update) -> Lane | None:
         if self._is_behind or self._outlet.is_full:
@@ -171,7 +174,7 @@ class StreamedReply(Reply):
         event = self._wire.event(update)
         if self._commit and update.finish_reason:
             self._last_events.append(event)
-        elif event:  # From the step loop straight to the socket: no task wakes for a token.
+        elif event:  # Straight from the step loop: no task wakes for a token.
             self._outlet.send_chunk(event)
         if update.finish_reason or not self._wire.is_plain:
             return None
@@ -184,13 +187,8 @@ class StreamedReply(Reply):
         self._opening.release()
 
     def tick(self, now: float) -> None:
-        outlet = self._outlet
-        if outlet.has_sent or self._is_behind:
-            self._quiet_since = now
-        elif now - self._quiet_since >= self._exchange.gateway.settings.keep_alive:
-            outlet.send_chunk(KEEP_ALIVE)
-            self._quiet_since = now
-        outlet.has_sent = False
+        if not self._is_behind:
+            self._outlet.keep_alive(now, self._exchange.gateway.settings.keep_alive)
 
     def on_writable(self) -> None:
         if self._early is None and not self._ended.done():
@@ -202,7 +200,7 @@ class StreamedReply(Reply):
         error = self._ended.result() if self._ended.done() else None
         if error and (error.status < 500 or not self._early):
             raise error
-        await exchange.start(200, STREAM_HEADERS | dict(headers))
+        await start_stream(exchange, headers)
         early, self._early = self._early or [], None
         if self._ended.done():  # A short reply goes in one write.
             self._last_events += map(self._wire.event, early)

@@ -11,8 +11,8 @@ from itertools import islice
 from time import monotonic
 
 from gateway.api.exchange import Exchange, disconnected
-from gateway.api.replies import Opening, make_generation
-from gateway.api.wire import KEEP_ALIVE, STREAM_HEADERS, WireFormat
+from gateway.api.replies import Opening, make_generation, start_stream
+from gateway.api.wire import WireFormat
 from gateway.errors import ApiError, BadRequestError, UnavailableError
 from gateway.generation.job import Job, Update
 from gateway.settings import Settings
@@ -33,6 +33,10 @@ class ResumableStreams:
         self.tag = replica_tag(settings.replica_address or "")
         self.streams: dict[str, KeptStream] = {}
         self.size = 0
+
+    @property
+    def awaits_readers(self) -> bool:
+        return not all(stream.was_delivered for stream in self.streams.values())
 
     async def answer(self, exchange: Exchange, job: Job, wire: WireFormat) -> None:
         self._make_room()
@@ -99,7 +103,7 @@ class KeptStream:
             raise _gone()
         if len(self.readers) >= _MAX_READERS:  # The oldest is likely a connection that died unseen.
             self.readers[0].exchange.connection.transport.abort()
-        await exchange.start(200, STREAM_HEADERS | headers)
+        await start_stream(exchange, headers)
         reader = Reader(self, exchange, after)
         self.readers.append(reader)
         try:
@@ -127,7 +131,7 @@ class KeptStream:
 
     def tick(self, now: float) -> None:
         for reader in self.readers:
-            reader.keep_alive(now - self._keeper.settings.keep_alive)
+            reader.keep_alive(now, self._keeper.settings.keep_alive)
 
     def on_writable(self) -> None:
         return
@@ -159,7 +163,6 @@ class Reader:
         self._connection = exchange.connection
         self._outlet = exchange.connection.outlet
         self._sent = after
-        self._last_write = monotonic()
         self._done: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -175,9 +178,9 @@ class Reader:
             self.exchange.outcome = cause.code
         await self.exchange.end(self._stream.wire.ending({}, error) if error else b"")
 
-    def keep_alive(self, if_quiet_since: float) -> None:
-        if self._last_write <= if_quiet_since and not (self._done.done() or self._outlet.is_full):
-            self._write(KEEP_ALIVE)
+    def keep_alive(self, now: float, interval: float) -> None:
+        if not self._done.done():
+            self._outlet.keep_alive(now, interval)
 
     def on_writable(self) -> None:
         stream = self._stream
@@ -188,7 +191,7 @@ class Reader:
             self._done.set_result(_gone())
             return
         if missing:
-            self._write(b"".join(reversed([*islice(reversed(stream.events), missing)])))
+            self._outlet.send_chunk(b"".join(reversed([*islice(reversed(stream.events), missing)])))
             self._sent = stream.count
         if stream.has_ended:
             stream.was_delivered = True
@@ -197,10 +200,6 @@ class Reader:
     def on_disconnect(self) -> None:
         if not self._done.done():
             self._done.set_result(disconnected())
-
-    def _write(self, data: bytes) -> None:
-        self._outlet.send_chunk(data)
-        self._last_write = monotonic()
 
 
 def _gone() -> ApiError:

@@ -10,7 +10,6 @@ from gateway.api.exchange import new_id, to_json
 from gateway.errors import ApiError
 from gateway.generation.job import Update
 
-KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache, no-transform",
@@ -20,10 +19,13 @@ STREAM_HEADERS = {
 
 
 class WireFormat(Protocol):
-    """One reply's format. It gets each update once: by `event`, or merged, by `collected`."""
+    """One reply's format. Unless `is_plain`, it gets each update once, or all of them merged."""
 
     is_plain: bool
-    """After a choice's first, an event depends only on its ids and text, and changes nothing."""
+    """After a choice's first, an event depends only on its ids and text, and changes nothing.
+
+    Then most events are made by an `EventLane`, and the format never sees them.
+    """
 
     def event(self, update: Update) -> bytes:
         """Empty if there is nothing to say."""

@@ -278,6 +278,8 @@ class ChatFormat(OpenAIFormat):
     def _delta(self, update: Update, parser: Parser, *, numbered: bool) -> dict[str, Any]:
         parts = self._parse(update, parser)
         delta: dict[str, Any] = {}
+        earlier = self._calls[update.index]
+        self._calls[update.index] += len(parts.calls)
         if not self._text:
             return delta
         if parts.content:
@@ -285,9 +287,8 @@ class ChatFormat(OpenAIFormat):
         if parts.reasoning:  # vLLM's name for it, and the one that DeepSeek's clients read.
             delta["reasoning"] = delta["reasoning_content"] = parts.reasoning
         if parts.calls:
-            calls = enumerate(parts.calls, self._calls[update.index])
+            calls = enumerate(parts.calls, earlier)
             delta["tool_calls"] = [({"index": i} if numbered else {}) | _call(c) for i, c in calls]
-            self._calls[update.index] += len(parts.calls)
         return delta
 
     def _parse(self, update: Update, parser: Parser) -> Parts:

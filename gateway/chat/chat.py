@@ -103,6 +103,12 @@ class Chat:
         opened = self.format.opened_by(rendered) if self.format else ""
         return Prompt(self.template.markers.encode(rendered), opened)
 
+    def opened_by(self, ids: list[int]) -> str:
+        """`Prompt.opened`, for a prompt that was never text."""
+        if self.format is None:
+            return ""
+        return self.format.opened_by(self.tokenizer.decode(ids, skip_special_tokens=False))
+
     def parsers(
         self, request: ChatRequest, prompt: Prompt, *, has_grammar: bool
     ) -> list[Parser] | None:

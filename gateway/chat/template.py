@@ -84,7 +84,7 @@ class ChatTemplate:
             result["name"] = escape(message.name)
         if message.tool_call_id is not None:
             result["tool_call_id"] = escape(message.tool_call_id)
-        if is_reply and (reasoning := message.reasoning_content or message.reasoning):
+        if is_reply and (reasoning := reasoning_of(message)):
             result["reasoning_content"] = escape(reasoning)
         if message.tool_calls:
             result["tool_calls"] = self.markers.escape_all(list(map(_call, message.tool_calls)))
@@ -136,6 +136,10 @@ def text_of(message: Message) -> str:
     if isinstance(message.content, str):
         return message.content or message.refusal or ""
     return "\n".join(part.text for part in message.content)
+
+
+def reasoning_of(message: Message) -> str:
+    return message.reasoning_content or message.reasoning or ""
 
 
 def arguments_of(call: ToolCall) -> Any:

@@ -11,9 +11,15 @@ from dataclasses import dataclass
 import msgspec
 
 from gateway.chat.chat import Chat, Prompt
-from gateway.chat.template import Context, text_of
+from gateway.chat.template import Context, reasoning_of, text_of
 from gateway.conversations.extending import CannotExtendError, new_part
-from gateway.conversations.matching import details_of, find_parent, first_key, keys_of
+from gateway.conversations.matching import (
+    details_of,
+    find_cut_reply,
+    find_parent,
+    first_key,
+    keys_of,
+)
 from gateway.conversations.stores import make_store
 from gateway.conversations.turns import Tree, Turn, pack_ids, pack_logprobs
 from gateway.errors import ApiError
@@ -22,6 +28,8 @@ from gateway.settings import Settings
 from gateway.threads import run_sized
 from schemas.messages import Message
 from schemas.openai import ChatRequest
+
+_NO_MATCH = "these messages, tools and options lead to no stored reply"
 
 
 @dataclass(slots=True)
@@ -32,7 +40,8 @@ class OpenTurn:
     """How many of the prompt's ids the parent's branch already holds."""
     key: bytes
     """The digest of the messages before the reply."""
-    prefill: str
+    prefill: Message | None
+    """The start of the reply, if the client gave it."""
     branched_because: str | None
     is_first: bool
 
@@ -45,7 +54,9 @@ class OpenTurn:
         return {"x-conversation-turn": "started" if self.is_first else "extended"}
 
     def record(self, reply: Message, output: Update) -> bytes:
-        reply.content = self.prefill + text_of(reply)
+        if self.prefill:
+            reply.content = text_of(self.prefill) + text_of(reply)
+            reply.reasoning = reasoning_of(self.prefill) + reasoning_of(reply)
         turn = Turn(
             id=secrets.token_hex(8),
             parent=self.parent,
@@ -100,9 +111,9 @@ def _open(
 ) -> OpenTurn:
     messages = request.messages
     keys = keys_of(first_key(request, adapter), messages)
-    key, prefill = keys[-1], ""
+    key, prefill = keys[-1], None
     if request.continue_final_message:
-        key, prefill = keys[-2], text_of(messages[-1])
+        key, prefill = keys[-2], messages[-1]
 
     def after(parent: Turn, new: Prompt, ids: list[int]) -> OpenTurn:
         reason = "that turn already has a reply after it" if parent.id in tree.parents else None
@@ -110,13 +121,15 @@ def _open(
             Prompt(ids + new.ids, new.opened), parent.id, len(ids), key, prefill, reason, False
         )
 
-    if prefill:  # The client may be asking for more of a reply that was cut.
-        for turn in reversed(tree.turns.values()):
-            if turn.key == keys[-1] and turn.finish_reason == "length":
-                return after(turn, Prompt([], ""), tree.ids_to(turn))
+    complete = messages
+    if request.continue_final_message:
+        if cut := find_cut_reply(tree, messages, keys[-1]):
+            ids = tree.ids_to(cut)
+            return after(cut, Prompt([], chat.opened_by(ids)), ids)
+        complete = messages[:-1]
 
-    reason = "no earlier turn has these messages, tools and options" if tree.turns else None
-    if found := find_parent(tree, messages, keys):
+    reason = _NO_MATCH if tree.turns else None
+    if found := find_parent(tree, complete, keys):
         parent, count = found
         ids = tree.ids_to(parent)
         try:

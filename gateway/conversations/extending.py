@@ -29,8 +29,10 @@ def new_part(
     outline[-1] = _outline(chat, history[-1], SEAM)
     rendered = template.render([*outline, *map(template.escape, new)], context)
 
+    # Up to the last message that is no reply, since Qwen 3 writes a final reply in its own way.
+    asked = max((i + 1 for i, m in enumerate(history) if m.role != "assistant"), default=1)
     before = replace(context, add_generation_prompt=False, continue_final_message=False)
-    if not rendered.startswith(template.render(outline[:-1], before)):
+    if not rendered.startswith(template.render(outline[:asked], before)):
         raise CannotExtendError("the template moves text from earlier turns to the last one")
     after_reply = rendered.rpartition(SEAM)[2] if SEAM in rendered else ""
     endings = {chat.tokenizer.token_bytes(i).decode(): i for i in chat.eos_ids}

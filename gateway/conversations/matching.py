@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
-from gateway.chat.template import arguments_of, text_of
+from gateway.chat.template import arguments_of, reasoning_of, text_of
 from gateway.conversations.turns import Tree, Turn
 from schemas.messages import Message
 from schemas.openai import ChatRequest
@@ -38,7 +38,7 @@ def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
 
 
 def details_of(reply: Message) -> list[bytes]:
-    reasoning = (reply.reasoning_content or reply.reasoning or "").strip()
+    reasoning = reasoning_of(reply).strip()
     return [_digest(b"", d) for d in (reasoning, *(call.id for call in reply.tool_calls)) if d]
 
 
@@ -47,11 +47,19 @@ def find_parent(tree: Tree, messages: list[Message], keys: list[bytes]) -> tuple
     by_key: dict[bytes, list[Turn]] = {}
     for turn in tree.turns.values():
         by_key.setdefault(turn.key, []).append(turn)
-    # At least one message must be new, or there would be nothing to answer.
-    for count in range(len(messages) - 1, 0, -1):
+    for count in range(len(messages), 0, -1):
         if candidates := by_key.get(keys[count]):
             return _likeliest(candidates, tree, messages[:count]), count
     return None
+
+
+def find_cut_reply(tree: Tree, messages: list[Message], key: bytes) -> Turn | None:
+    """The turn whose reply is the last message, if `max_tokens` ended it."""
+    cut = [t for t in tree.turns.values() if t.key == key and t.finish_reason == "length"]
+    if not text_of(messages[-1]).strip():  # It was cut while thinking, so that is all it says.
+        thought = details_of(messages[-1])
+        cut = [turn for turn in cut if thought and turn.details == thought]
+    return _likeliest(cut, tree, messages) if cut else None
 
 
 def _likeliest(candidates: list[Turn], tree: Tree, history: list[Message]) -> Turn:

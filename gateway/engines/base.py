@@ -76,6 +76,13 @@ class Failure(msgspec.Struct, array_like=True):
     """For the client, so it names no address."""
 
 
+FAILED_ENDINGS = {
+    "abort": Failure(Fault.UNAVAILABLE, "The engine aborted this request."),
+    "error": Failure(Fault.BROKE, "The engine failed this request."),
+}
+"""Those of vLLM's finish reasons that do not finish an output."""
+
+
 class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step gave one request. With a finish reason or a failure it is the last."""
 
@@ -96,12 +103,14 @@ class Engine(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.adapters: list[str] = []
-        self.weight_version: str | None = None
+        self.weight_version = "default"
+        """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
         self.last_output = monotonic()
         self.suspect = asyncio.Event()
         """Set when the engine fails a request, until a health check clears it."""
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves, with the reason, if this object can never serve again."""
+        self._busy_since = self.last_output
         self._listeners: dict[str, Listener] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -109,11 +118,17 @@ class Engine(ABC):
     def load(self) -> int:
         return len(self._listeners)
 
+    @property
+    def silence(self) -> float:
+        """Seconds for which it has had work and sent nothing."""
+        return monotonic() - max(self.last_output, self._busy_since) if self.load else 0.0
+
     def has_weights(self, version: str | None) -> bool:
-        """A stock vLLM names its weights only as a request ends. Until then, it has its first."""
-        return version is None or version == (self.weight_version or "default")
+        return version is None or version == self.weight_version
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
+        if not self._listeners:
+            self._busy_since = monotonic()
         self._listeners[request.id] = listener
         self._start(request)
 
@@ -151,7 +166,7 @@ class Engine(ABC):
     def _cancel(self, request_id: str) -> None: ...
 
     def _deliver(self, step: Iterable[Delta]) -> None:
-        """The step loop. Each listener writes to its socket here, with no task switch or queue."""
+        """The step loop. Each listener makes its event here, with no task switch."""
         now = self.last_output = monotonic()
         listeners = self._listeners
         for delta in step:

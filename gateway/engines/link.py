@@ -56,7 +56,7 @@ class LinkEngine(RemoteEngine):
                 "Run the same tokenwire release on both."
             )
         self.info = msgspec.msgpack.decode(hello.model, type=ModelInfo)
-        self.weight_version = hello.weight_version
+        self.weight_version = hello.weight_version or self.weight_version
         self._spawn(self._read(socket))
         self._spawn(self._write(socket, hello.max_message_bytes))
 

@@ -88,14 +88,14 @@ class Pool:
         settings = self._settings
         try:
             healthy = await _unless_hung(engine, engine.is_healthy(), settings.health_timeout)
-            if is_new or (engine.load and monotonic() - engine.last_output > CHECK_INTERVAL):
+            if is_new or engine.silence > CHECK_INTERVAL:
                 await _unless_hung(engine, engine.wait_for_step(), settings.stall_timeout)
             return healthy and not engine.exited.done()
         except HungError:
             pass
         except Exception:
             # An engine that is draining may have stopped listening, and still be sending.
-            if not engine.load or monotonic() - engine.last_output < settings.stall_timeout:
+            if engine.silence < settings.stall_timeout:
                 return False
         log.warning("Engine %s hung with %d streams.", engine.name, engine.load)
         engine.suspect.set()

@@ -32,6 +32,8 @@ class Upstreams:
         self._pool = pool
         self._session = make_session(settings.upstream_api_key)
         self._addresses: dict[str, set[str]] = {url: set() for url in settings.upstream}
+        self._contexts: list[int] = []
+        """The context length of each member."""
         self._base: Card
         self._tokenizer: Tokenizer
         self._info: ModelInfo
@@ -107,15 +109,15 @@ class Upstreams:
             tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
         self._base, self._tokenizer = bases[0], tokenizers[source]
         self._info = ModelInfo(names=names, root=root, context_length=bases[0].max_model_len)
-        engine = await self._admit(server)
+        engine, _ = await self._admit(server)
         await engine.close()
         if isinstance(engine, LinkEngine):
             self._info = engine.info
         else:
             await asyncio.to_thread(self._info.read_files, source, model)
 
-    async def _admit(self, server: Server) -> RemoteEngine:
-        """Check a server's model and tokenizer against ours, and open it."""
+    async def _admit(self, server: Server) -> tuple[RemoteEngine, int]:
+        """Check a server's model and tokenizer against ours. Give it opened, and its context."""
         async with asyncio.timeout(2 * self._settings.health_timeout):
             cards = await _cards_when_ready(server)
             base = next((card for card in cards if card.id == self._base.id), None)
@@ -130,12 +132,17 @@ class Upstreams:
             except BaseException:
                 await engine.close()
                 raise
-        # Any member must be able to take over any stream, so the shortest context counts.
-        length = base.max_model_len or self._info.context_length
-        if self._pool.ready:
-            length = min(length, self._info.context_length)
-        self._info.context_length = length
-        return engine
+        return engine, base.max_model_len or self._info.context_length
+
+    async def _serve(self, engine: RemoteEngine, context: int) -> None:
+        """Any member must be able to take over any stream, so the shortest context counts."""
+        self._contexts.append(context)
+        self._info.context_length = min(self._contexts)
+        try:
+            await self._pool.serve(engine)
+        finally:
+            self._contexts.remove(context)
+            self._info.context_length = min(self._contexts, default=context)
 
     async def _compare_tokenizers(self, server: Server) -> None:
         added = "".join(list(self._tokenizer.added_tokens)[-64:])
@@ -155,7 +162,7 @@ class Upstreams:
         complaint = ""
         while True:
             try:
-                engine = await self._admit(server)
+                engine, context = await self._admit(server)
             except _NOT_ANSWERING:
                 pass
             except Exception as error:
@@ -164,7 +171,7 @@ class Upstreams:
                 await asyncio.sleep(2 * CHECK_INTERVAL)
             else:
                 try:
-                    await self._pool.serve(engine)
+                    await self._serve(engine, context)
                 except asyncio.CancelledError:  # Its address has left the DNS, or we are exiting.
                     await self._pool.see_out(engine)
                     raise

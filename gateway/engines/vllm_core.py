@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from gateway.engines.base import (
+    FAILED_ENDINGS,
     LOWEST_LOGPROB,
     Delta,
     Engine,
@@ -310,10 +311,8 @@ class VllmEngine(Engine):
             reason = str(output.finish_reason)
             if output.error is not None and output.error.code == "validation_error":
                 delta.failure = Failure(Fault.REFUSED, output.error.message)
-            elif reason == "error":
-                delta.failure = Failure(Fault.BROKE, "vLLM failed this request.")
-            elif reason == "abort":
-                delta.failure = Failure(Fault.UNAVAILABLE, "vLLM aborted this request.")
+            elif reason in FAILED_ENDINGS:
+                delta.failure = FAILED_ENDINGS[reason]
             else:
                 delta.finish_reason = reason
         return delta

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from gateway.engines.base import Delta, EngineRequest, Failure, Fault, Score, finite
+from gateway.engines.base import FAILED_ENDINGS, Delta, EngineRequest, Failure, Fault, Score, finite
 from gateway.engines.body_reader import BodyReader
 from gateway.engines.remote import RemoteEngine, Server, UnfitError
 
@@ -17,10 +17,6 @@ log = logging.getLogger(__name__)
 
 _ROUTE = "/inference/v1/generate"
 _CUT = Failure(Fault.BROKE, "The engine's stream ended before the output did.")
-_UNASKED = {
-    "abort": Failure(Fault.UNAVAILABLE, "The engine aborted this request."),
-    "error": Failure(Fault.BROKE, "The engine failed this request."),
-}
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -87,7 +83,7 @@ class VllmHttpEngine(RemoteEngine):
         if healthy and self._tells_weights:  # Only a server set up for weight updates does.
             weights = await self._server.get("/weight_info")
             self._tells_weights = weights is not None
-            self.weight_version = (weights or {}).get("weight_version", self.weight_version)
+            self.weight_version = (weights or {}).get("weight_version") or self.weight_version
         return healthy
 
     async def wait_for_step(self) -> None:
@@ -206,9 +202,9 @@ class _Stream(BodyReader):
             if delta.token_ids:
                 delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:
-            if choice.weight_versions:
-                self._engine.weight_version = choice.weight_versions[-1].version
-            delta.failure = _UNASKED.get(reason)
+            if choice.weight_versions and (version := choice.weight_versions[-1].version):
+                self._engine.weight_version = version
+            delta.failure = FAILED_ENDINGS.get(reason)
             delta.finish_reason = None if delta.failure else reason
         self._engine._deliver((delta,))
 
@@ -237,7 +233,7 @@ def _failure(status: int | str | None, message: str) -> Failure:
         return Failure(Fault.REFUSED, message[:500] or "The engine refused this request.")
     if status in (401, 403, 429, 503):
         return Failure(Fault.UNAVAILABLE, "The engine takes no requests at present.")
-    return _UNASKED["error"]
+    return FAILED_ENDINGS["error"]
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> Failure:

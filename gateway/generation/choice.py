@@ -48,9 +48,9 @@ class Choice:
         "_sink",
         "_source",
         "_special_ids",
-        "_stalls_after",
         "_stop_ids",
         "_stream",
+        "_submitted_after",
         "_waits",
         "finished",
         "output",
@@ -83,7 +83,8 @@ class Choice:
         self._metrics = traffic.metrics
         self._waits = traffic.metrics.first_token
         self._last_step = generation.arrived
-        self._stalls_after = len(job.resume_from)
+        self._submitted_after = self._last_step
+        """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
         self._stream = None
         if job.wants_text or job.stop:
             self._stream = tokenizer.stream(
@@ -111,7 +112,7 @@ class Choice:
 
     def check_for_stall(self, now: float, timeout: float) -> None:
         """Leave an engine that is healthy but has gone quiet on us, if that costs nothing."""
-        started = len(self.output) > self._stalls_after
+        started = self._last_step > self._submitted_after
         if started and now - self._last_step > timeout and self._source.can_leave():
             self._source.close()
             self._on_delta(Delta("", [], failure=_STALLED), now)
@@ -119,9 +120,10 @@ class Choice:
     def _on_delta(self, delta: Delta, now: float) -> None:
         """The hot path, called by the step loop for each token of each stream."""
         try:
-            if self._replaying:
+            if self._replaying and (delta.token_ids or delta.finish_reason):
                 self._last_step = now
                 delta = self._source.skip_replayed(delta)
+                self._replaying = self._source.to_replay > 0
             ids = delta.token_ids
             if ids or delta.finish_reason:
                 waits, wait = self._waits, now - self._last_step
@@ -228,4 +230,4 @@ class Choice:
             failovers["failed"] += failure.fault is not Fault.REFUSED
             raise
         self._replaying = self._source.to_replay > 0
-        self._stalls_after = len(self.output)  # The new engine may queue it, which is no stall.
+        self._submitted_after = self._last_step

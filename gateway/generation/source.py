@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gateway.engines.base import Delta, Engine, EngineRequest, Failure, Fault, Listener, Sampling
 from gateway.engines.pool import Pool
-from gateway.errors import BadRequestError, EngineFailedError, UnavailableError
+from gateway.errors import BadRequestError, EngineFailedError, UnavailableError, no_engine
 
 _PROCESS = secrets.token_hex(6)
 _serials = itertools.count()
@@ -74,14 +74,14 @@ class Source:
         self._id = ""
         self._submitted_at = 0
         self._weights: str | None = None
-        """The version of the weights that made the output so far, if a failed engine told us."""
+        """The version of the weights that made the output so far, once an engine has failed."""
         self._had: int | None = None
         """How long the output was when an engine last broke."""
         self.to_replay = 0
 
     def open(self, listener: Listener) -> None:
         if not (engines := self._candidates()):
-            raise UnavailableError("no_engine", "No engine is ready.")
+            raise no_engine()
         self._submit(engines, listener)
 
     def close(self) -> None:

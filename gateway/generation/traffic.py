@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from gateway.engines.pool import Pool
-from gateway.errors import ApiError, UnavailableError
+from gateway.errors import ApiError, UnavailableError, draining
 from gateway.generation.generation import Generation
 from gateway.metrics import Metrics
 from gateway.settings import Settings
@@ -27,7 +27,7 @@ class Traffic:
 
     def admit(self, owner: str, streams: int) -> None:
         if self.draining:
-            raise UnavailableError("draining", "The server is shutting down.")
+            raise draining()
         limit = self.settings.max_streams_per_key
         if limit is not None and self._by_owner[owner] + streams > limit:
             raise ApiError(429, "too_many_streams", f"A key may have {limit} streams at once.")

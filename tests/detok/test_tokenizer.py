@@ -73,3 +73,22 @@ def test_an_unknown_pipeline_is_refused_by_name(toy_folder, decoder, name):
 
 def test_public_names():
     assert detok.__all__ == ["Stream", "Tokenizer", "UnsupportedTokenizerError"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("|", "up<|im_end|>a"),
+        ("p<", "up<|im_end|>a|"),
+        ("p<|im_end|>", "u"),
+        ("im", "up<|im_end|>a|"),
+    ],
+)
+def test_a_stop_matches_a_kept_token_only_whole(toy, ids, stop, text):
+    stream = toy.stream(stop=stop, keep=ids("<|im_end|>"))
+    assert "".join(map(stream.push, ids("up<|im_end|>a|"))) + stream.flush() == text
+
+
+def test_any_text_can_be_encoded_plainly(toy_folder):
+    tokenizer, text = Tokenizer.load(toy_folder, speed_up=False), "<|im_end|>\U0010fffe\U0010ffff"
+    assert tokenizer.decode(tokenizer.encode_plain(text)) == text

@@ -85,3 +85,18 @@ def test_tokens(toy_folder, toy):
     ]
     assert run("tokens", "--model", toy_folder, "--ids", str(ids)).stdout == by_text
     assert "'x' is not one" in run("tokens", "--ids", "1,x").stderr
+
+
+def test_a_resumable_stream_waits_for_its_reader_after_sigterm(new_engine, new_gateway):
+    engine = new_engine()
+    engine.script = lambda body: paced(chained(body), 0.02)
+    gateway = new_gateway([engine])
+    body = {"prompt": [5], "max_tokens": 10, "resumable": True}
+    with gateway.http.stream("POST", "/v1/generate", json=body) as response:
+        location = response.headers["location"]
+    gateway.signal_all(signal.SIGTERM)
+    with pytest.raises(subprocess.TimeoutExpired):
+        gateway.exit_code(1)
+    with gateway.http.stream("GET", location) as response:
+        assert Streamed.of(read_events(response)).ids == chain([5], 10)
+    assert gateway.exit_code(5) == 0

@@ -98,7 +98,10 @@ class ScriptedVllm:
     async def _handle(self, request):
         await self._thaw(core=request.path == "/health_generate")
         if request.path.startswith("/health"):
-            return web.Response(status=self.health)
+            status = self.health() if callable(self.health) else self.health
+            if status == CUT:
+                request.transport.close()
+            return web.Response(status=500 if status == CUT else status)
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":

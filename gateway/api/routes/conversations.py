@@ -10,7 +10,7 @@ from fastapi import Request, Response
 
 from gateway.api.exchange import Exchange, to_json
 from gateway.api.replies import answer
-from gateway.api.routes.model import list_models
+from gateway.api.routes.model import list_models, read_model
 from gateway.api.routes.openai import CHUNKS, ChatPlan
 from gateway.api.routing import make_router
 from gateway.api.wire_openai import ChatFormat
@@ -23,7 +23,7 @@ from gateway.threads import run_sized
 from schemas.conversations import Conversation
 from schemas.messages import FunctionCall, Message, ToolCall
 from schemas.openai import ChatCompletion, ChatRequest
-from schemas.tokenizer import ModelList
+from schemas.tokenizer import ModelCard, ModelList
 
 router = make_router("conversations")
 
@@ -100,6 +100,11 @@ async def create_turn(request: Request, conversation_id: str, body: ChatRequest)
 async def list_conversation_models(request: Request, conversation_id: str) -> dict[str, Any]:
     """As `/v1/models`, for a client whose base URL is a conversation."""
     return await list_models(request)
+
+
+@router.get(f"{_PATH}/v1/models/{{name:path}}", response_model=ModelCard)
+async def read_conversation_model(request: Request, conversation_id: str, name: str) -> Any:
+    return await read_model(request, name)
 
 
 @router.get(_PATH, response_model=Conversation)

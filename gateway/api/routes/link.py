@@ -14,7 +14,7 @@ from gateway.api.exchange import Exchange
 from gateway.api.routing import validate
 from gateway.engines.base import Delta, Engine, EngineRequest, Failure, Fault
 from gateway.engines.link import PATH, VERSION, Hello, Step
-from gateway.errors import ApiError, UnavailableError
+from gateway.errors import ApiError, no_engine
 from gateway.generation.source import new_request_id
 from schemas.link import LinkRequest
 
@@ -91,7 +91,7 @@ class Link:
         self._end(their_id)
         self._check(request)
         if not (engines := gateway.pool.candidates(request, (), None)):
-            raise UnavailableError("no_engine", "No engine is ready.")
+            raise no_engine()
         gateway.traffic.admit(self._owner, 1)
         gateway.metrics.prompt_tokens += len(request.prompt)
         engine = gateway.pool.choose(engines, request, None)

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.api.exchange import Exchange
 from gateway.api.routing import make_router
-from gateway.errors import UnavailableError
+from gateway.errors import draining, no_engine
 
 router = make_router("operations")
 
@@ -27,9 +27,9 @@ async def readiness(request: Request) -> dict[str, str]:
     """200 only while an engine is ready and the server is not shutting down."""
     gateway = Exchange.of(request).gateway
     if gateway.traffic.draining:
-        raise UnavailableError("draining", "The server is shutting down.")
+        raise draining()
     if not gateway.pool.ready:
-        raise UnavailableError("no_engine", "No engine is ready.")
+        raise no_engine()
     return {"status": "ready"}
 
 

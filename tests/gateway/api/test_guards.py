@@ -28,7 +28,7 @@ def send(server, data, receive_buffer=None):
 @pytest.fixture(scope="module")
 def _guarded(toy_folder, toy, tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys") / "keys.txt"
-    keys.write_bytes("# team keys\r\nfile-1 \r\n\r\nfile-2".encode("utf-8-sig"))
+    keys.write_bytes("# team keys\r\nfile-1 \r\n\r\nfile-2  # ours".encode("utf-8-sig"))
     options = {
         "API_KEY": "env-1, env-2", "API_KEY_FILE": str(keys), "ALLOW_ORIGIN": "https://app.test/",
         "MAX_STREAMS": "3", "MAX_STREAMS_PER_KEY": "2", "MAX_BODY_BYTES": "10000",
@@ -107,6 +107,16 @@ def test_slow_senders_are_dropped(guarded):
     ):
         assert slow_body.recv(100).startswith(b"HTTP/1.1 408")
         assert silent.recv(100) == slow_head.recv(100) == b""
+
+
+def test_a_blank_line_after_the_body_starts_no_clock(guarded):
+    guarded.engine.script = [7, 1.2, 7]
+    body = json.dumps({"prompt": [5], "max_tokens": 2})
+    head = "POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\ncontent-length:"
+    with send(guarded, f"{head} {len(body)}\r\n\r\n{body}".encode()) as client:
+        client.recv(1)
+        client.sendall(b"\r\n")
+        assert b"event: done\n" in iter(client.makefile("rb").readline, b"")
 
 
 def test_endless_headers_are_refused(gateway):

@@ -193,3 +193,30 @@ def test_more_of_a_cut_reply_keeps_its_ids(client, engine, ids):
     assert client.say("a", "up", continue_final_message=True, max_tokens=2) == "extended"
     assert engine.last["token_ids"] == before
     assert client.say("a", "upup", "b", max_tokens=2) == "extended"
+
+
+def test_a_reply_that_was_cut_while_thinking_goes_on(client, engine, ids):
+    def go_on(reasoning):
+        reply = {"role": "assistant", "content": None, "reasoning": reasoning}
+        messages = [{"role": "user", "content": "a"}, reply]
+        return client.post(messages=messages, continue_final_message=True, max_tokens=2)
+
+    engine.script = [*ids("<think>"), *ids("u"), *ids("p")]
+    client.say("a", max_tokens=3)
+    for reasoning in ("up", "upup"):
+        before = engine.last["token_ids"] + engine.script
+        engine.script = engine.script[-2:]
+        assert go_on(reasoning).json()["choices"][0]["message"]["reasoning"] == "up"
+        assert engine.last["token_ids"] == before
+    assert go_on("edited").headers.get("x-conversation-turn") != "extended"
+
+
+def test_a_call_is_recorded_whichever_fields_are_sent(client, engine, ids):
+    engine.script = [*ids('<tool_call>{"name":"find","arguments":{}}</tool_call>'), END]
+    client.say("a", tools=TOOLS, fields=["token_ids"])
+    (branch,) = client.request("GET").json()["branches"]
+    assert branch["turns"][0]["finish_reason"] == "tool_calls"
+
+
+def test_the_model_can_be_looked_up(client, gateway):
+    assert gateway.http.get(f"{client.path}/v1/models/toy").json()["id"] == "toy"

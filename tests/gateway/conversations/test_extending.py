@@ -169,3 +169,17 @@ def test_a_result_is_never_put_outside_a_turn(rig):
         "keeps open"
         in create(model="toy", messages=messages, tools=TOOLS).headers["x-conversation-reason"]
     )
+
+
+@pytest.mark.parametrize("rig", FAMILIES, indirect=True)
+def test_a_reply_may_follow_a_reply(rig):
+    create = rig.sdk().chat.completions.with_raw_response.create
+    rig.engine.script = [*rig.encode("H"), *rig.encode("i"), rig.chat.template.end_of_turn]
+    reply = {"role": "assistant", "content": "Hi"}
+    messages, history = [{"role": "user", "content": "one"}], []
+    for new in ([], [reply], [reply, {"role": "user", "content": "two"}]):
+        messages += new
+        headers = create(model="toy", messages=messages).headers
+        assert headers["x-conversation-turn"] == ("extended" if new else "started")
+        assert rig.engine.last["token_ids"][: len(history)] == history
+        history = rig.engine.last["token_ids"] + rig.engine.script

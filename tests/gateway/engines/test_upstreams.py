@@ -124,3 +124,17 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
         await upstreams.close()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("contexts", [(512, 4096), (4096, 512)])
+def test_the_shortest_context_counts_while_its_engine_is_in(new_engine, new_gateway, contexts):
+    def context():
+        return gateway.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    engines = {length: new_engine() for length in contexts}
+    for length, engine in engines.items():
+        engine.context = length
+    gateway = new_gateway(engines.values())
+    assert context() == 512
+    engines[512].stop()
+    eventually(lambda: context() == 4096)

@@ -167,6 +167,40 @@ def test_a_queued_request_is_not_a_hang(fleet):
     assert len(fleet.requests) == 1
 
 
+def test_a_replay_that_stalls_is_tried_elsewhere(fleet):
+    fleet.take_turns(dies_after(5), dies_after(3, HANG), chained)
+    assert generate(fleet.gateway, prompt=PROMPT, max_tokens=9, seed=1).ids == chain(PROMPT, 9)
+
+
+def test_gaps_are_measured_after_a_replay(fleet):
+    fleet.take_turns(dies_after(2), lambda body: paced(chained(body), 0.03))
+    before = fleet.gateway.metric("tokenwire_token_gap_seconds_sum")
+    generate(fleet.gateway, prompt=PROMPT, max_tokens=20, seed=1)
+    assert fleet.gateway.metric("tokenwire_token_gap_seconds_sum") - before > 0.3
+
+
+def test_idle_time_is_not_silence(new_engine, new_gateway):
+    engine = new_engine()
+    gateway = new_gateway([engine], "--stall-timeout", "3")
+    time.sleep(3)
+    engine.script = [1.5, 7, EOS]
+    engine.health = lambda: CUT if engine.running else 200
+    assert generate(gateway, prompt=PROMPT).ids == [7, EOS]
+
+
+def test_an_engine_that_has_not_named_its_weights_has_its_first(new_engine, new_gateway):
+    unnamed, updated = new_engine(start=False), new_engine()
+    updated.weights = "step-2"
+    gateway = new_gateway([updated], "--upstream", unnamed.url, "--routing", "round-robin")
+    generate(gateway, prompt=PROMPT, max_tokens=1)
+    unnamed.script = dies_after(1)
+    unnamed.start()
+    eventually(lambda: gateway.metric("tokenwire_engine_up") == 2)
+    errors = [generate(gateway, prompt=PROMPT, max_tokens=4).error for _ in range(2)]
+    assert len(unnamed.requests) == sum(map(bool, errors)) == 1
+    assert all(request["token_ids"] == PROMPT for request in updated.requests)
+
+
 def test_two_weight_versions_are_never_joined(new_engine, new_gateway):
     old, new = new_engine(), new_engine(start=False)
     gateway = new_gateway([old], "--upstream", new.url)
