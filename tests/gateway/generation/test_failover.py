@@ -169,7 +169,9 @@ def test_a_queued_request_is_not_a_hang(fleet):
 
 def test_a_replay_that_stalls_is_tried_elsewhere(fleet):
     fleet.take_turns(dies_after(5), dies_after(3, HANG), chained)
-    assert generate(fleet.gateway, prompt=PROMPT, max_tokens=9, seed=1).ids == chain(PROMPT, 9)
+    body = {"prompt": PROMPT, "max_tokens": 9, "seed": 1, "stream": False}
+    reply = fleet.gateway.http.post("/v1/generate", json=body, timeout=10).json()
+    assert reply["choices"][0]["token_ids"] == chain(PROMPT, 9)
 
 
 def test_gaps_are_measured_after_a_replay(fleet):
