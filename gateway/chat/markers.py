@@ -15,7 +15,6 @@ from typing import Any
 
 from detok import Tokenizer
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WEDGE = "\udfff"
 """Stands for no text. It keeps two texts from joining into a marker."""
 
@@ -68,17 +67,20 @@ class Markers:
         return list(map(self.escape_all, value)) if isinstance(value, list) else value
 
     def encode(self, rendered: str) -> list[int]:
-        if rendered.isascii() or not _SURROGATE.search(rendered):
+        if not self._has_escapes(rendered):
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         ids: list[int] = []
         pieces = self._pattern.split(rendered)
-        for escaped, run in groupby(pieces, lambda piece: bool(_SURROGATE.search(piece))):
+        for escaped, run in groupby(pieces, self._has_escapes):
             text = "".join(run)
             if escaped:
                 ids += self._encode_plain(text.translate(self._originals))
             else:
                 ids += self._tokenizer.encode(text, add_special_tokens=False)
         return ids
+
+    def _has_escapes(self, text: str) -> bool:
+        return any(chr(code) in text for code in self._originals)
 
     def _encode_plain(self, text: str) -> list[int]:
         tokenizer = self._tokenizer

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
 from typing import Any
 
 import msgspec
+import numpy
 
 from gateway.engines.base import (
     FAILED_ENDINGS,
@@ -243,6 +245,9 @@ class VllmEngine(Engine):
             log.exception("vLLM could not prepare a request.")
             return Failure(Fault.REFUSED, "vLLM could not prepare this request.")
         prepared.external_req_id = request.id  # Our ids are unique, so vLLM need not make its own.
+        # The client would pack the ids on the event loop, and take twice as long.
+        packed = struct.Struct(f"{len(request.prompt)}i").pack(*request.prompt)
+        prepared.prompt_token_ids = numpy.frombuffer(packed, numpy.int32)
         if grammar:
             prepared.reasoning_ended = True
         return prepared
@@ -319,8 +324,6 @@ class VllmEngine(Engine):
 
 
 def _finite(logprobs: Any) -> list[list[float]]:
-    import numpy
-
     rows: list[list[float]] = numpy.fmax(logprobs, LOWEST_LOGPROB).tolist()
     return rows
 
