@@ -2,8 +2,7 @@
 
 python -m benchmarks.startup --tokenizer FOLDER [--python PATH]
 
-`--python` names an install without torch, as in the gateway image. transformers imports torch
-wherever it finds it.
+`--python` names another install, such as one like the gateway image's.
 """
 
 import argparse

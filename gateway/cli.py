@@ -85,6 +85,8 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
     if vllm_arguments and settings.upstream:
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
 
+    if settings.upstream:  # transformers imports torch wherever it finds it, which takes seconds.
+        sys.modules["torch"] = None  # type: ignore[assignment]
     gc.set_threshold(20_000)  # Loading and serving make many objects, and few cycles.
 
     import uvloop
