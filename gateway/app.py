@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from gateway.api.exchange import Exchange, to_json
 from gateway.api.guard import Guard
-from gateway.api.routes import conversations, link, model, native, openai, operations
+from gateway.api.routes import conversations, link, model, native, openai, operations, pages
 from gateway.api.routing import DirectDispatch
 from gateway.errors import ApiError
 from gateway.state import Gateway
@@ -41,7 +41,8 @@ def make_app(gateway: Gateway) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
-    routers = [module.router for module in (native, openai, conversations, model, operations, link)]
+    modules = (native, openai, conversations, model, operations, pages, link)
+    routers = [module.router for module in modules]
     for router in routers:
         app.include_router(router)
     app.add_middleware(DirectDispatch, routers=routers)

@@ -37,6 +37,9 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     """Rows of the model's embedding, which may be more than the tokenizer has ids."""
     eos_ids: list[int] = []
     max_tokens: int | None = None
+    """The default for a request that sets none."""
+    max_tokens_cap: int | None = None
+    """The most ids that any request gets, whatever it asks for."""
     sampling: dict[str, int | float] = {}
     """Defaults for what a request leaves out."""
 

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import gc
 import logging
-import multiprocessing
 import os
 import resource
 import signal
@@ -21,7 +20,7 @@ import uvicorn
 from gateway.api.connection import Connection
 from gateway.app import make_app
 from gateway.engines.base import Failure, Fault
-from gateway.engines.startup import run_engines
+from gateway.engines.startup import kill_loading_engine, run_engines
 from gateway.errors import StartupError, UnavailableError
 from gateway.settings import Settings
 from gateway.state import Gateway
@@ -93,11 +92,8 @@ class Server:
             gateway.request_log.close()
 
     def _on_signal(self) -> None:
-        if (
-            not self._gateway.has_model
-        ):  # Nothing to drain, and a thread that loads cannot be ended.
-            for child in multiprocessing.active_children():
-                child.terminate()
+        if not self._gateway.has_model:  # Nothing to drain, and loading cannot be cancelled.
+            kill_loading_engine()
             os._exit(0)
         if self._stop.done():
             self._deadline = 0.0

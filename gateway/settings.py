@@ -105,6 +105,8 @@ class Settings(BaseSettings):
     """The same for each API key. More get a 429."""
     max_body_bytes: PositiveInt = 16 << 20
     """The largest request body."""
+    max_buffered_bytes: PositiveInt = 1 << 30
+    """Memory for the bodies and unsent replies of all requests in flight. More get a 503."""
     request_timeout: PositiveFloat = 30
     """Seconds for a client to send its headers, and again for its body."""
     reader_timeout: PositiveFloat = 120
@@ -143,6 +145,10 @@ class Settings(BaseSettings):
     def origins(self) -> list[str]:
         """As a browser writes them."""
         return [origin.lower().rstrip("/") for origin in self.allow_origin]
+
+    @property
+    def has_several_keys(self) -> bool:
+        return len(set(self.api_key)) > 1
 
     @model_validator(mode="after")
     def _agree(self) -> Settings:

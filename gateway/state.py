@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from detok import Tokenizer
 from gateway.api.resumable import ResumableStreams
+from gateway.budget import Budget
 from gateway.chat.chat import Chat
 from gateway.conversations.conversations import Conversations
 from gateway.engines.pool import Pool
@@ -39,6 +41,8 @@ class Served:
 class Gateway:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._has_several_keys = settings.has_several_keys
+        self.budget = Budget(settings.max_buffered_bytes, has_several_keys=self._has_several_keys)
         self.pool = Pool(settings)
         self.metrics = Metrics(self.pool)
         self.traffic = Traffic(settings, self.pool, self.metrics)
@@ -57,6 +61,12 @@ class Gateway:
         if self._served is None:
             raise UnavailableError("loading", "The engine is not ready yet.")
         return self._served
+
+    def cache_salt(self, owner: str, given: str | None) -> str | None:
+        """The salt for engines. Keys that shared a cache could time it for each other's prompts."""
+        if not self._has_several_keys:
+            return given
+        return sha256(f"{owner} {given or ''}".encode()).hexdigest()
 
     def serve(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
         if name := self.settings.served_model_name:

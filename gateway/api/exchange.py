@@ -51,6 +51,7 @@ def disconnected() -> ApiError:
 
 class Exchange:
     __slots__ = (
+        "_held",
         "_receive",
         "_send",
         "arrived",
@@ -78,6 +79,7 @@ class Exchange:
         self.status = 0
         self.outcome = "ok"
         self.usage: dict[str, int] = {}
+        self._held = 0
         self._receive = receive
         self._send = send
         scope["tokenwire.exchange"] = self
@@ -99,6 +101,16 @@ class Exchange:
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+    def hold(self, size: int) -> None:
+        """Count bytes against the memory budget until the request ends. Raises if it is full."""
+        self.gateway.budget.take(self.owner, size, self._held)
+        self._held += size
+
+    def release(self) -> None:
+        if self._held:
+            self.gateway.budget.give_back(self.owner, self._held)
+            self._held = 0
 
     async def read_body(self) -> bytes:
         if not self.connection.is_reading:  # Usually it came with the headers, and needs no timer.
@@ -122,6 +134,7 @@ class Exchange:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise disconnected()
+            self.hold(len(message["body"]))
             chunks.append(message["body"])
             received, has_more = received + len(message["body"]), message["more_body"]
         raise ApiError(413, "body_too_large", f"The body is over {limit} bytes.")

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.exchange import Exchange, to_json
+from gateway.api.routes.pages import is_page
 from gateway.errors import ApiError, internal_error
 from gateway.settings import is_loopback
 from gateway.state import Gateway
@@ -18,7 +19,6 @@ from gateway.state import Gateway
 log = logging.getLogger(__name__)
 
 _PROBES = frozenset({"/health", "/health/live", "/metrics"})
-_OPEN = _PROBES | {"/", "/playground.css", "/playground.js", "/docs", "/openapi.json"}
 _OWN_CREDENTIAL = "/v1/streams/"
 _EXTRA_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -44,8 +44,9 @@ class Guard:
         self._gateway.requests_open += is_http
         try:
             self._check_origin(exchange)
+            path = scope["path"]
             if self._keys and not (
-                scope["path"] in _OPEN or scope["path"].startswith(_OWN_CREDENTIAL)
+                path in _PROBES or is_page(path) or path.startswith(_OWN_CREDENTIAL)
             ):
                 self._check_key(exchange)
             await self._app(scope, receive, exchange.send)
@@ -63,6 +64,7 @@ class Guard:
                 await exchange.reply(to_json(error.body()), error.status, headers)
         finally:
             self._gateway.requests_open -= is_http
+            exchange.release()
             if scope["path"] not in _PROBES:
                 self._record(exchange)
 

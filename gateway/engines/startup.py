@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import multiprocessing
 from collections.abc import Callable, Sequence
 
 from detok import Tokenizer
@@ -42,6 +43,12 @@ async def run_engines(
         raise StartupError(engine.exited.result())
     finally:
         await engine.close()
+
+
+def kill_loading_engine() -> None:
+    """End the processes of an engine that is still loading. The caller then exits at once."""
+    for child in multiprocessing.active_children():
+        child.terminate()
 
 
 async def _load(settings: Settings, vllm_arguments: Sequence[str], on_model: OnModel) -> Engine:

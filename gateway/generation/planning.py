@@ -139,6 +139,7 @@ class Planner:
         if room < 1:
             raise self._too_long(f"{len(prompt)} tokens", param)
         wanted = self._info.max_tokens if options.max_tokens is None else options.max_tokens
+        room = min(room, self._info.max_tokens_cap or room)
         max_tokens = room if wanted is None else min(wanted, room)
         if options.min_tokens > max_tokens:
             raise BadRequestError(
