@@ -67,9 +67,11 @@ class Server:
     async def run(self) -> None:
         for number in _SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        listener = _listen(self._settings)
+        host, metrics_port = self._settings.host, self._settings.metrics_port
+        listener = _listen(host, self._settings.port)
+        listeners = [listener, _listen(host, metrics_port)] if metrics_port else [listener]
         gateway = self._gateway
-        http = asyncio.create_task(self._http.serve([listener]))
+        http = asyncio.create_task(self._http.serve(listeners))
         engines = asyncio.create_task(
             run_engines(self._settings, self._vllm_arguments, gateway.pool, gateway.serve)
         )
@@ -162,17 +164,14 @@ async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:
     await Server(settings, vllm_arguments).run()
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
-            (settings.host, settings.port),
-            family=family,
-            backlog=_BACKLOG,
-            dualstack_ipv6=settings.host == "::",
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
     except OSError as error:
-        raise StartupError(f"Cannot listen on {settings.host}:{settings.port}: {error}") from None
+        raise StartupError(f"Cannot listen on {host}:{port}: {error}") from None
 
 
 def _settle_memory() -> None:

@@ -94,8 +94,12 @@ class Settings(BaseSettings):
     """A key that clients send as a Bearer token; repeatable."""
     api_key_file: FilePath | None = None
     """A file of keys, one to a line."""
+    admin_key: Annotated[str, Field(min_length=1)] | None = None
+    """The key for /metrics. Where there are API keys, /metrics is off without it."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """A second port, which serves only /metrics and asks for no key."""
     allow_anonymous: bool = False
-    """Listen beyond loopback with no key."""
+    """Serve with no key beyond loopback, and under any host name."""
     allow_origin: Words = []
     """A web origin whose pages may call the gateway; repeatable. * allows all."""
 
@@ -163,6 +167,8 @@ class Settings(BaseSettings):
                 f"--host {self.host} is open to other machines: "
                 "give --api-key, or --allow-anonymous to serve without one"
             )
+        if self.metrics_port == self.port:
+            raise ValueError("--metrics-port must differ from --port")
         if self.upstream and self.engine:
             raise ValueError("give --engine or --upstream, not both")
         if self.dtype and (self.upstream or self.engine == "vllm"):

@@ -50,6 +50,7 @@ class Process:
     def __init__(self, command, port, env=None, host="127.0.0.1"):
         self.port = port
         self.url = f"http://{host}:{port}"
+        self.metrics_url = f"{self.url}/metrics"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self._command = list(map(str, command))
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENWIRE_")}
@@ -115,9 +116,12 @@ class Process:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def metrics(self):
+        return self.http.get(self.metrics_url).raise_for_status().text
+
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(self.metrics())
         return sum(
             sample.value
             for family in families
@@ -127,9 +131,17 @@ class Process:
 
 
 def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=sys.executable):
+    """A gateway that has keys also gets a metrics port, so that `Process.metric` can read it."""
     port = port or free_port()
-    command = [python, "-m", "gateway", "serve", "--host", host, "--port", port, *arguments]
-    return Process(command, port, env, host)
+    command = [python, "-m", "gateway", "serve", "--host", host, "--port", port]
+    options = {"--api-key", "--api-key-file", "--admin-key"}
+    variables = {"TOKENWIRE_API_KEY", "TOKENWIRE_API_KEY_FILE", "TOKENWIRE_ADMIN_KEY"}
+    if not (options & set(arguments) or variables & set(env or ())):
+        return Process([*command, *arguments], port, env, host)
+    metrics_port = free_port()
+    server = Process([*command, "--metrics-port", metrics_port, *arguments], port, env, host)
+    server.metrics_url = f"http://{host}:{metrics_port}/metrics"
+    return server
 
 
 def standin(mode="replay", step_ms=5, trace=None):

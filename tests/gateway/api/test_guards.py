@@ -65,6 +65,51 @@ def test_every_route_needs_a_key_but_these(guarded):
     assert guarded.status("/") == guarded.status("/docs") == 200
 
 
+def test_with_keys_metrics_are_off_on_the_main_port(guarded):
+    for headers in ({}, key("env-1")):
+        error = refusal(guarded.http.get("/metrics", headers=headers), 404)
+        assert "--admin-key" in error.message and "--metrics-port" in error.message
+
+
+def test_the_metrics_port_serves_nothing_else(guarded):
+    assert f"127.0.0.1:{guarded.engine.port}" in guarded.metrics()
+    root = guarded.metrics_url.removesuffix("/metrics")
+    for path in ("/", "/health", "/v1/models", "/docs", "/v1/streams/x"):
+        refusal(guarded.http.get(root + path, headers=key("env-1")), 404)
+    refusal(guarded.http.post(f"{root}/v1/generate", json=ONE, headers=key("env-1")), 404)
+    refusal(guarded.http.get(guarded.metrics_url, headers={"host": "harbour.example"}), 403)
+
+
+def test_the_admin_key_opens_metrics_and_nothing_else(new_engine, new_gateway):
+    gateway = new_gateway([new_engine()], "--api-key", "user", "--admin-key", "admin")
+    assert "tokenwire_engine_up" in gateway.http.get("/metrics", headers=key("admin")).text
+    for headers in ({}, key("user")):
+        refusal(gateway.http.get("/metrics", headers=headers), 401)
+    refusal(gateway.http.post("/v1/generate", json=ONE, headers=key("admin")), 401)
+
+
+def test_a_keyless_gateway_answers_only_to_its_own_names(gateway, guarded):
+    for path in ("/conversations/a", "/v1/models", "/metrics", "/"):
+        for host in ("harbour.example", "localhost.harbour.example:80", "127.0.0.1.example", "["):
+            error = refusal(gateway.http.get(path, headers={"host": host}), 403)
+            assert error.code == "host_not_allowed" and "--allow-origin" in error.message
+    for host in ("localhost:1", "LOCALHOST.", "app.localhost", "[::1]:80", "10.0.0.7:8080"):
+        assert gateway.http.get("/v1/models", headers={"host": host}).status_code == 200
+    foreign = {"host": "harbour.example"}
+    assert gateway.http.get("/health", headers=foreign).status_code == 200
+    assert guarded.http.get("/v1/models", headers=foreign | key("env-1")).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("option", "other_status"),
+    [(["--allow-origin", "https://harbour.example"], 403), (["--allow-anonymous"], 200)],
+)
+def test_a_proxy_s_name_can_be_allowed(new_engine, new_gateway, option, other_status):
+    gateway = new_gateway([new_engine()], *option)
+    for host, status in (("harbour.example", 200), ("other.example", other_status)):
+        assert gateway.http.get("/v1/models", headers={"host": host}).status_code == status
+
+
 def test_origins(guarded, gateway):
     def post(server, **headers):
         return server.http.post("/v1/generate", json=ONE, headers=key("env-1") | headers)
