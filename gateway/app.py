@@ -1,3 +1,5 @@
+"""Puts the routes and the middleware together as one ASGI application."""
+
 from __future__ import annotations
 
 from importlib import metadata
@@ -25,6 +27,8 @@ _EXPOSED = [
 
 
 class App(FastAPI):
+    """FastAPI, with the optional bearer key in its OpenAPI document."""
+
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -37,7 +41,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         title="tokenwire",
         summary=_SUMMARY,
         version=metadata.version("tokenwire"),
-        redoc_url=None,
+        openapi_url=None,  # `pages` serves the document and /docs.
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )

@@ -1,31 +1,56 @@
-"""The pages that a browser loads. They need no key."""
+"""The playground, the API reference, and all that they load. None of it needs a key."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
+import fastapi_swagger.resources
 from fastapi import Request, Response
-from fastapi.responses import FileResponse
+from starlette.staticfiles import StaticFiles
 
 from gateway.api.routing import make_router
+from gateway.threads import run_in_thread
 
 router = make_router("pages")
 
-_STATIC = Path(__file__).parents[2] / "static"
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
+_OURS = Path(__file__).parents[2] / "static"
+_SWAGGER_UI = Path(fastapi_swagger.resources.__file__).parent
+_FILES = {
+    "/": _OURS / "playground.html",
+    "/docs": _OURS / "docs.html",
+    "/static/swagger-ui-bundle.js": _SWAGGER_UI / "swagger-ui-bundle.js",
+    "/static/swagger-ui.css": _SWAGGER_UI / "swagger-ui.css",
+    **{f"/static/{file.name}": file for file in (*_OURS.glob("*.js"), *_OURS.glob("*.css"))},
 }
+_DOCUMENT = "/openapi.json"
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",  # A browser asks each time, and gets a 304 until an upgrade.
+}
+_respond_with_file = StaticFiles().file_response
 
 
 def is_page(path: str) -> bool:
-    return path in ("/", "/playground.css", "/playground.js", "/docs", "/openapi.json")
+    return path in _FILES or path == _DOCUMENT
 
 
-@router.get("/", include_in_schema=False)
-@router.get("/playground.css", include_in_schema=False)
-@router.get("/playground.js", include_in_schema=False)
-async def playground(request: Request) -> Response:
-    name = request.scope["path"].strip("/") or "playground.html"
-    return FileResponse(_STATIC / name, headers=_PAGE_HEADERS)
+async def send_file(request: Request) -> Response:
+    file = _FILES[request.scope["path"]]
+    response = _respond_with_file(file, file.stat(), request.scope)
+    response.headers.update(_HEADERS)
+    return response
+
+
+for _path in _FILES:
+    router.add_api_route(_path, send_file, include_in_schema=False)
+
+
+@router.get(_DOCUMENT, include_in_schema=False)
+async def openapi_document(request: Request) -> dict[str, Any]:
+    # The first call builds the document, which would hold up every stream for about 0.1 s.
+    return await run_in_thread(request.app.openapi)

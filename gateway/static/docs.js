@@ -1,0 +1,9 @@
+// Starts Swagger UI. This is a file because the content security policy allows no inline script.
+
+SwaggerUIBundle({
+  url: "openapi.json",
+  dom_id: "#reference",
+  deepLinking: true,
+  tryItOutEnabled: true,
+  validatorUrl: null, // The default is an outside host.
+});
