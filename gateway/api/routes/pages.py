@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import fastapi_swagger.resources
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.staticfiles import StaticFiles
 
 from gateway.api.routing import make_router
@@ -15,7 +15,7 @@ from gateway.threads import run_in_thread
 router = make_router("pages")
 
 _OURS = Path(__file__).parents[2] / "static"
-_SWAGGER_UI = Path(fastapi_swagger.resources.__file__).parent
+_SWAGGER_UI = Path(str(files("fastapi_swagger.resources")))
 _FILES = {
     "/": _OURS / "playground.html",
     "/docs": _OURS / "docs.html",
@@ -52,5 +52,6 @@ for _path in _FILES:
 
 @router.get(_DOCUMENT, include_in_schema=False)
 async def openapi_document(request: Request) -> dict[str, Any]:
+    app: FastAPI = request.app
     # The first call builds the document, which would hold up every stream for about 0.1 s.
-    return await run_in_thread(request.app.openapi)
+    return await run_in_thread(app.openapi)

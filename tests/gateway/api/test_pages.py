@@ -11,7 +11,8 @@ def test_a_page_loads_only_our_own_files(gateway, path):
     assert page.headers["content-security-policy"].startswith("default-src 'self';")
     assert "unsafe" not in page.headers["content-security-policy"]
     links = set(re.findall(r'<(?:script|link)[^>]* (?:src|href)="([^"]*)"', page.text))
-    assert len(files := links - {"data:,"}) >= 2
+    files = links - {"data:,"}
+    assert len(files) >= 2
     for file in files:
         assert file.startswith("static/")
         reply = gateway.http.get(file)
