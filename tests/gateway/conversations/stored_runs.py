@@ -1,0 +1,156 @@
+"""Writes a fixture of what one commit stores, for the tests that every later one can read it.
+
+    python -m tests.gateway.conversations.stored_runs COMMIT
+
+It runs that commit's own code over a real Redis. The tokenizer and template are files beside the
+fixtures. Neither they nor a fixture may ever change: add a fixture when the records do.
+"""
+
+import base64
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import redis
+
+from detok import Tokenizer
+from tests.support.scripted import ScriptedVllm
+from tests.support.servers import ROOT, redis_server, tokenwire
+
+FOLDER = Path(__file__).parent / "stored"
+MODEL = FOLDER / "model"
+KEYS = ["ann", "bo"]
+ARGUMENTS = ["--tokenizer", MODEL, *(word for key in KEYS for word in ("--api-key", key))]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "find",
+            "description": "Trouver un café",
+            "parameters": {"type": "object", "properties": {"days": {"maximum": 7.0}}},
+        },
+    }
+]
+CALL = '<tool_call>{"name":"find","arguments":{"z":1.0,  "city":"철","a":[2.5,null]}}</tool_call>'
+OTHER_CALL = '<tool_call>{"name":"find","arguments":{}}</tool_call>'
+
+
+def make_engine():
+    engine = ScriptedVllm("example/frozen", Tokenizer.load(MODEL))
+    engine.adapters = ["tuned"]
+    return engine
+
+
+def play(gateway, engine, step):
+    """Sends one request, and returns the response. `says` is what the model samples."""
+    engine.script = engine.tokenizer.encode(step["says"] + "<|im_end|>", add_special_tokens=False)
+    path = f"/conversations/{step['id']}/v1/chat/completions"
+    headers = {"authorization": f"Bearer {step['key']}"}
+    response = gateway.http.post(path, json=step["body"], headers=headers)
+    assert response.status_code == 200, response.text
+    return response
+
+
+def export(gateway, place):
+    headers = {"authorization": f"Bearer {place['key']}"}
+    response = gateway.http.get(f"/conversations/{place['id']}", headers=headers)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def user(text, **more):
+    return {"role": "user", "content": text, **more}
+
+
+def results(reply):
+    calls = enumerate(reply["tool_calls"])
+    return [{"role": "tool", "tool_call_id": c["id"], "content": f"sun {i}"} for i, c in calls]
+
+
+def runs(say):
+    """Has each conversation, and yields it with a request that goes on from it."""
+
+    def step(name, messages, says="up", key="ann", **options):
+        return {"id": name, "key": key, "says": says, "body": {"messages": messages, **options}}
+
+    def grow(name, messages, says="up", **options):
+        return [*messages, say(step(name, messages, says, **options))[0]]
+
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "twö 철"}]
+    start = [{"role": "system", "content": " Be brief. "}, {"role": "developer", "content": "d"}]
+    history = grow("names", [*start, user(parts, name="O'Neil é")], " Hello 철\n")
+    history = grow("names", [*history, user("more", name="Bo")])
+    yield step("names", [*history, user("again")])
+
+    history = grow("tools", [user("a")], f"<think>hm</think>So{CALL}{OTHER_CALL}", tools=TOOLS)
+    history = grow("tools", [*history, *results(history[-1])[::-1]], tools=TOOLS)
+    yield step("tools", [*history, user("b")], tools=TOOLS)
+
+    first, _ = (grow("call ids", [user("a")], CALL, tools=TOOLS) for _ in range(2))
+    yield step("call ids", [*first, *results(first[-1])], tools=TOOLS)
+
+    first, _ = (grow("reasoning", [user("a")], f"<think> {t}\n</think>up") for t in ("é", "x"))
+    yield step("reasoning", [*first, user("b")])
+
+    given = [user("a"), {"role": "assistant", "content": "b", "reasoning": "why"}, user("c")]
+    yield step("given", [*grow("given", given), user("d")])
+
+    for name, options in {
+        "kwargs": {"chat_template_kwargs": {"z": [1.0, "é"], "enable_thinking": False}},
+        "effort": {"reasoning_effort": "low"},
+        "adapter": {"model": "tuned"},
+    }.items():
+        yield step(name, [*grow(name, [user("a")], **options), user("b")], **options)
+
+    history = grow("branches", [user("a")])
+    left, _ = (grow("branches", [*history, user(text)], text) for text in ("left", "right"))
+    grow("branches", [user("other")])
+    yield step("branches", [*left, user("c")])
+
+    history = grow("choices", [user("a")])
+    _, middle, _ = say(step("choices", [*history, user("b")], CALL, n=3, tools=TOOLS))
+    yield step("choices", [*history, user("b"), middle, *results(middle)], tools=TOOLS)
+
+    for name, says in {"cut": "Hello world", "cut thought": "<think>Hello world"}.items():
+        yield step(name, grow(name, [user("a")], says, max_tokens=4), continue_final_message=True)
+
+    history = grow("after a cut", [user("a")], "Hello world", max_tokens=4)
+    yield step("after a cut", [*history, user("b")])
+
+    for key in KEYS:
+        history = grow("one:id é", [user("a")], key, key=key)
+        yield step("one:id é", [*history, user("b")], key=key)
+
+
+def write(commit, code):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    env = {"PYTHONPATH": code, "PYTHONSAFEPATH": "1", "HF_HUB_OFFLINE": "1"}
+    with redis_server() as store, make_engine() as engine:
+        where = ["--upstream", engine.url, "--store", f"redis://127.0.0.1:{store.port}"]
+        with tokenwire(*where, *ARGUMENTS, env=env) as gateway:
+            gateway.ready()
+
+            def say(step):
+                return [c["message"] for c in play(gateway, engine, step).json()["choices"]]
+
+            steps = list(runs(say))
+            client = redis.Redis("127.0.0.1", store.port)
+            lists = {
+                name.decode(): [base64.b64encode(r).decode() for r in client.lrange(name, 0, -1)]
+                for name in sorted(client.scan_iter(_type="list"))
+            }
+            for step in steps:
+                step["before"] = export(gateway, step)
+                assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended"
+                step["after"] = export(gateway, step)
+    lines = ",\n".join(json.dumps(step, separators=(",", ":")) for step in steps)
+    text = f'{{"lists": {json.dumps(lists, indent=1)},\n"steps": [\n{lines}\n]}}\n'
+    (FOLDER / f"{commit}.json").write_text(text)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        write(sys.argv[1], folder)

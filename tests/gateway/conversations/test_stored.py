@@ -1,0 +1,39 @@
+"""What released commits stored still opens, exports the same, and extends.
+
+A failure here means that users would lose conversations on upgrade. Never rewrite a fixture.
+"""
+
+import base64
+import json
+import sys
+
+import pytest
+import redis
+
+from tests.gateway.conversations.stored_runs import ARGUMENTS, FOLDER, export, make_engine, play
+from tests.support.servers import Process, free_port, redis_server
+
+
+@pytest.mark.parametrize("store", ["memory", pytest.param("redis", marks=pytest.mark.tools)])
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
+def test_stored_conversations_open_and_extend(stack, path, store):
+    fixture = json.loads(path.read_text())
+    engine = stack.enter_context(make_engine())
+    if store == "redis":
+        server = stack.enter_context(redis_server())
+        with redis.Redis("127.0.0.1", server.port) as client:
+            for key, records in fixture["lists"].items():
+                client.rpush(key, *map(base64.b64decode, records))
+        command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{server.port}"]
+    else:
+        command = ["tests.gateway.conversations.preloaded", path, "serve"]
+    port = free_port()
+    command += ["--host", "127.0.0.1", "--port", port, "--upstream", engine.url, *ARGUMENTS]
+    process = Process([sys.executable, "-m", *command], port, {"HF_HUB_OFFLINE": "1"})
+    gateway = stack.enter_context(process).ready()
+
+    assert len(fixture["steps"]) == len(fixture["lists"])
+    for step in fixture["steps"]:
+        assert export(gateway, step) == step["before"], step["id"]
+        assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended", step["id"]
+        assert export(gateway, step) == step["after"], step["id"]
