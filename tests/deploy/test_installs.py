@@ -32,7 +32,8 @@ def check_it_serves(command, engine, toy):
         tools = [{"type": "function", "function": {"name": "f"}}]
         chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 1}
         assert gateway.http.post("/v1/chat/completions", json=chat).status_code == 200
-        assert gateway.status("/playground.js") == gateway.status("/openapi.json") == 200
+        for path in ("/static/playground.js", "/static/swagger-ui-bundle.js", "/openapi.json"):
+            assert gateway.status(path) == 200
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -62,6 +62,6 @@ lifecycle:
 
 {{/* What a client outside the cluster may reach: all but /metrics, which names the engines. */}}
 {{- define "tokenwire.publicPaths" -}}
-prefix: [/v1, /conversations]
-exact: [/, /playground.css, /playground.js, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]
+prefix: [/v1, /conversations, /static]
+exact: [/, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]
 {{- end }}
