@@ -10,11 +10,12 @@ import asyncio
 import enum
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
 import msgspec
+import numpy
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,42 @@ class Score(msgspec.Struct, array_like=True, gc=False):
     logprob: float
     top: list[tuple[int, float]]
     """The likeliest ids at this position and their logprobs, best first."""
+
+
+class PackedScores(msgspec.Struct, gc=False):
+    """Many scores, which become objects only as they are read.
+
+    A prompt may have millions of entries. As a list they would hold the event loop to be made, to
+    cross the link and to be freed. A row holds the actual id, then the likeliest ones. A row that
+    has too few of those is filled up with the id -1.
+    """
+
+    columns: int
+    ids: bytes
+    logprobs: bytes
+
+    def __post_init__(self) -> None:
+        if self.columns < 1 or len(self.ids) % (4 * self.columns):
+            raise ValueError("The ids do not make whole rows.")
+        if len(self.logprobs) != 2 * len(self.ids):
+            raise ValueError("There is not one logprob for each id.")
+
+    @classmethod
+    def of(cls, ids: Any, logprobs: Any) -> PackedScores:
+        """From two arrays with a row for each position."""
+        logprobs = numpy.fmax(logprobs, LOWEST_LOGPROB).astype("<f8", copy=False)
+        return cls(ids.shape[1], ids.astype("<i4", copy=False).tobytes(), logprobs.tobytes())
+
+    def __len__(self) -> int:
+        return len(self.ids) // (4 * self.columns)
+
+    def __iter__(self) -> Iterator[Score]:
+        all_ids = numpy.frombuffer(self.ids, "<i4").reshape(-1, self.columns)
+        all_logprobs = numpy.frombuffer(self.logprobs, "<f8").reshape(-1, self.columns)
+        for ids, logprobs in zip(all_ids, all_logprobs, strict=True):
+            actual, *others = logprobs.tolist()
+            pairs = zip(ids[1:].tolist(), others, strict=True)
+            yield Score(actual, [pair for pair in pairs if pair[0] >= 0])
 
 
 class Fault(enum.Enum):
