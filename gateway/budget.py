@@ -6,15 +6,15 @@ from collections import Counter
 
 from gateway.errors import UnavailableError
 
-_LARGE_SHARE = 1024
+_LARGE_SHARE = 512
 """A request is large once it holds more than the budget divided by this."""
 
 
 class Budget:
     """Counts the bytes of bodies, of their parsed values and of replies that wait to be sent.
 
-    Large requests stop at three quarters of the budget, so that small ones always find room.
-    Where there are several keys, one key may hold at most half.
+    Large requests stop at half of the budget, so that small ones always find room.
+    Where there are several keys, one key may hold three quarters of what all may.
     """
 
     def __init__(self, capacity: int, *, has_several_keys: bool) -> None:
@@ -22,13 +22,13 @@ class Budget:
         self.held = 0
         self.in_sockets = 0
         """What connections have buffered. The server's clock measures it."""
-        self._key_limit = capacity // 2 if has_several_keys else capacity
+        self._key_limit = capacity * 0.75 if has_several_keys else capacity
         self._by_owner: Counter[str] = Counter()
 
     def take(self, owner: str, size: int, already_held: int = 0) -> None:
         """Count `size` more bytes for a request, or raise a 503 if there is no room for them."""
         is_large = (already_held + size) * _LARGE_SHARE > self.capacity
-        share = 0.75 if is_large else 1
+        share = 0.5 if is_large else 1
         if (
             self.held + self.in_sockets + size > self.capacity * share
             or self._by_owner[owner] + size > self._key_limit * share

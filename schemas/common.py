@@ -17,6 +17,10 @@ from pydantic import (
 MAX_FIELDS = 256
 MAX_N = 128
 MAX_PROMPTS = 2048
+MAX_CHOICES = 2048
+MAX_PROMPT_IDS_OF_ALL_CHOICES = 1 << 24
+MAX_SCHEMA_BYTES_OF_ALL_CHOICES = 128 << 20
+MAX_PROMPT_SCORES = 1 << 21
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 120  # vLLM takes 128, and the model's EOS ids are added to these.
@@ -30,7 +34,9 @@ WHOLE = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_intege
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 FieldName = Literal["token_ids", "text", "logprobs", "bytes"]
-Fields = Annotated[tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False)]
+Fields = Annotated[
+    tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False, fail_fast=True)
+]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
@@ -59,7 +65,7 @@ Prompt = Annotated[
 ]
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_StopList = Annotated[list[_Stop], Field(max_length=MAX_STOPS)]
+_StopList = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 Stops = Annotated[
     _StopList,
     BeforeValidator(
@@ -107,6 +113,13 @@ class ResponseFormat(Schema):
         return self
 
 
+def _few_biases(value: Any) -> Any:
+    """pydantic would check every entry of a dict, and keep every error, before its length."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"It may have at most {MAX_BIASES} entries")
+    return value
+
+
 class SamplerOptions(Schema):
     """What an engine's sampler reads. An absent value comes from the model's generation config."""
 
@@ -134,6 +147,7 @@ class SamplerOptions(Schema):
             Annotated[float, Field(ge=-100, le=100)],
         ],
         Field(max_length=MAX_BIASES),
+        BeforeValidator(_few_biases),
     ] = Field(default_factory=dict)
     """Added to the logits, by token id."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None

@@ -103,7 +103,7 @@ class ChatRequest(OpenAIRequest, TemplateOptions):
     add_special_tokens: Literal[False] = False
     prediction: dict[str, Any] | None = None
     """Accepted. It is a hint about speed, and changes no output."""
-    modalities: list[Literal["text"]] | None = None
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
 
 
 class _Choice(BaseModel):

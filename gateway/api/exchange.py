@@ -151,7 +151,8 @@ class Exchange:
         await self.send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def add(self, body: bytes) -> None:
-        """Send part of a body, and wait while the client is behind."""
+        """Wait while the client is behind, then send part of a body."""
+        outlet.flush()
         await self.send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def end(self, body: bytes = b"") -> None:

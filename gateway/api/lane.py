@@ -6,7 +6,7 @@ in place of each, and the rest are that one filled in. So a format is still writ
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Raw
 
@@ -20,6 +20,10 @@ _ID: Any = Raw(b"\x00")
 _TEXT: Any = Raw(b"\x01")
 
 
+class _Blocked:
+    is_full = True
+
+
 class EventLane:
     __slots__ = ("_id_is_first", "_needs_text", "_outlet", "_template")
 
@@ -31,6 +35,10 @@ class EventLane:
         self._id_is_first = id_at < text_at
         self._needs_text = not wire.event(Update(index, [_ID], ""))
         self._outlet = outlet
+
+    def block(self) -> None:
+        """Refuse every id from now on, as the sink is sending something else."""
+        self._outlet = cast(Outlet, _Blocked)
 
     def send(self, token_id: int, text: str) -> bool:
         outlet = self._outlet

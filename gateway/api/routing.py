@@ -6,22 +6,19 @@ costs more than the rest of a short request.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Coroutine
-from difflib import get_close_matches
-from functools import cache
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.api.exchange import Exchange, to_json
-from gateway.errors import BadRequestError, quoted
+from gateway.api.bodies import read_body
+from gateway.api.bodies import validate as validate
+from gateway.api.exchange import Exchange, disconnected, to_json
+from gateway.threads import current_owner
 from schemas.common import ErrorReply
-
-Body = TypeVar("Body", bound=BaseModel)
 
 _ERROR = {"model": ErrorReply, "description": "An error"}
 
@@ -43,6 +40,37 @@ class _AlreadySent(Response):
 _ALREADY_SENT = _AlreadySent()
 
 
+class _CancelOnDisconnect:
+    """Stops the preparing of a request whose client has left. A sink takes over from it."""
+
+    __slots__ = ("_connection", "_has_cancelled", "_task")
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._connection = exchange.connection
+        self._task = asyncio.current_task()
+        self._has_cancelled = False
+
+    def __enter__(self) -> None:
+        if self._connection.outlet.is_closed:
+            raise disconnected()
+        self._connection.watcher = self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._connection.watcher is self:
+            self._connection.watcher = None
+        if self._has_cancelled and kind is asyncio.CancelledError:
+            assert self._task is not None
+            self._task.uncancel()
+            raise disconnected() from None
+
+    def on_writable(self) -> None:
+        return
+
+    def on_disconnect(self) -> None:
+        assert self._task is not None
+        self._has_cancelled = self._task.cancel()
+
+
 class Route(APIRoute):
     """An endpoint takes `request`, its path parameters, and perhaps `body`.
 
@@ -58,10 +86,13 @@ class Route(APIRoute):
 
     async def respond(self, request: Request) -> Response:
         exchange = Exchange.of(request)
-        arguments = dict(request.path_params)
-        if self._schema is not None:
-            arguments["body"] = parse(self._schema, await exchange.read_body())
-        result = await self.endpoint(request=request, **arguments)
+        current_owner.set(exchange.owner)
+        if self._schema is None:
+            result = await self.endpoint(request=request, **request.path_params)
+        else:
+            with _CancelOnDisconnect(exchange):
+                body = await read_body(exchange, self._schema)
+                result = await self.endpoint(request=request, body=body, **request.path_params)
         if isinstance(result, Response):
             return result
         if result is not None:
@@ -89,41 +120,3 @@ class DirectDispatch:
         scope["route"] = route
         response = await route.respond(Request(scope))
         await response(scope, receive, send)
-
-
-def parse(schema: type[Body], body: bytes) -> Body:
-    try:
-        value = from_json(body, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        reason = str(error).replace("recursion limit exceeded", "nested over 200 deep")
-        raise BadRequestError(
-            f"The body is not valid UTF-8 JSON: {reason}.", None, "invalid_json"
-        ) from None
-    if not isinstance(value, dict):
-        raise BadRequestError("The body must be a JSON object.", None, "invalid_json")
-    return validate(schema, value)
-
-
-def validate(schema: type[Body], value: dict[str, Any]) -> Body:
-    try:
-        return schema.model_validate(value)
-    except ValidationError as error:
-        problems = error.errors(include_url=False, include_context=False, include_input=False)
-    # A misspelt field also shows as a missing one, and the first is the cause.
-    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
-    steps = [step for step in problem["loc"] if not str(step).startswith(("<", "[key]"))]
-    param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:64]}" for s in steps).lstrip(".")
-    if problem["type"] == "extra_forbidden":
-        name = str(problem["loc"][-1])
-        known = schema.model_fields if len(steps) == 1 else _nested_fields(schema)
-        hint = "".join(f" Did you mean {n!r}?" for n in get_close_matches(name[:64], known, 1))
-        message = f"The field {quoted(name)} is unknown or not supported.{hint}"
-        raise BadRequestError(message, param, "unknown_field")
-    reason = problem["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
-    raise BadRequestError(f"{param}: {reason}." if param else f"{reason}.", param or None)
-
-
-@cache
-def _nested_fields(schema: type[BaseModel]) -> list[str]:
-    definitions = schema.model_json_schema().get("$defs", {}).values()
-    return [name for definition in definitions for name in definition.get("properties", ())]

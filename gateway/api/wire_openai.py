@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from detok import Stream, Tokenizer
 from gateway.api.exchange import new_id, to_json
+from gateway.api.pieces import LongValues
 from gateway.api.wire import bytes_of
 from gateway.chat.parsers import Call, Parser, Parts
 from gateway.engines.base import Score
-from gateway.errors import ApiError
+from gateway.errors import ApiError, EngineFailedError
 from gateway.generation.job import Job, Update
 from schemas.openai import ChatRequest, CompletionRequest, OpenAIRequest
 
@@ -44,7 +46,9 @@ class OpenAIFormat(ABC):
         "_text",
         "_tokenizer",
         "_unopened",
+        "_values_per_score",
         "is_plain",
+        "long_values",
     )
 
     def __init__(self, request: OpenAIRequest, job: Job, tokenizer: Tokenizer, model: str) -> None:
@@ -68,8 +72,10 @@ class OpenAIFormat(ABC):
         self._ids_as_names = request.return_tokens_as_token_ids
         self._unopened = (1 << len(job.requests)) - 1
         """A bit for each choice that has had no chunk yet."""
-        is_scored = job.requests[0].sampling.logprobs is not None
-        self.is_plain = not (self._running_usage or self._bytes or is_scored)
+        width = job.requests[0].sampling.logprobs
+        self._values_per_score = (width or 0) + 1
+        self.is_plain = width is None and not (self._running_usage or self._bytes)
+        self.long_values = LongValues(len(job.requests))
 
     def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
         last = b""
@@ -79,8 +85,10 @@ class OpenAIFormat(ABC):
             last = b'%b],"usage":%b}\n\n' % (self._head, to_json(usage))
         return last + b"data: [DONE]\n\n"
 
-    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
-        choices = list(map(self._whole_choice, updates))
+    def choice(self, update: Update) -> dict[str, Any]:
+        return self._whole_choice(update)
+
+    def collected(self, choices: Any, usage: dict[str, int]) -> dict[str, Any]:
         return self._envelope | {"object": self._WHOLE, "choices": choices, "usage": usage}
 
     @abstractmethod
@@ -104,7 +112,7 @@ class OpenAIFormat(ABC):
         if self._ids:
             choice["token_ids"] = update.token_ids
         if self._bytes:
-            choice["bytes"] = bytes_of(self._tokenizer, update.token_ids)
+            choice["bytes"] = bytes_of(self._tokenizer, update.token_ids, self.long_values)
         if update.finish_reason:
             choice["stop_reason"] = update.stop_reason
 
@@ -118,7 +126,7 @@ class CompletionFormat(OpenAIFormat):
     _ID = "cmpl"
     _CHUNK = _WHOLE = "text_completion"
 
-    __slots__ = ("_offsets", "_prompts", "_request")
+    __slots__ = ("_echoes", "_offsets", "_request")
 
     def __init__(
         self,
@@ -126,11 +134,12 @@ class CompletionFormat(OpenAIFormat):
         job: Job,
         tokenizer: Tokenizer,
         model: str,
-        prompts: Sequence[str | list[int]],
+        echoes: Sequence[str],
     ) -> None:
+        """`echoes` has the text of each prompt, if the request wants it back."""
         super().__init__(request, job, tokenizer, model)
         self._request = request
-        self._prompts = list(prompts)
+        self._echoes = echoes
         self._offsets: dict[int, tuple[Stream, int]] = {}
         """For each choice, a decoder that finds where each token's text starts, and its place."""
 
@@ -148,7 +157,8 @@ class CompletionFormat(OpenAIFormat):
         if self._unopened and self._is_first(update.index):
             self._open(choice, update)
         elif update.scores is not None:
-            choice["logprobs"] = self._output_logprobs(update)
+            offsets = self._output_offsets(update)
+            choice["logprobs"] = self._logprobs(update.token_ids, None, update.scores, offsets)
         return choice
 
     def _open(self, choice: dict[str, Any], update: Update) -> None:
@@ -156,65 +166,68 @@ class CompletionFormat(OpenAIFormat):
         prompt = self._job.requests[index].prompt
         if self._prompt_ids:
             choice["prompt_token_ids"] = prompt
-        echo = self._echo(index // request.n, prompt) if request.echo else ""
+        echo = self._echoes[index // request.n] if request.echo else ""
         if self._text:
             choice["text"] = echo + update.text
         if update.scores is None:
             return
         stream = self._tokenizer.stream(prompt, skip_special_tokens=request.skip_special_tokens)
         self._offsets[index] = (stream, len(echo))
-        choice["logprobs"] = logprobs = self._output_logprobs(update)
+        ids, offsets = update.token_ids, self._output_offsets(update)
+        prompt_scores = None
         if request.echo:
-            scores = [None, *(update.prompt_scores or ())]
-            before = self._logprobs(prompt, scores, self._prompt_offsets(prompt, echo))
-            choice["logprobs"] = {key: before[key] + logprobs[key] for key in before}
+            ids, prompt_scores = prompt + ids, update.prompt_scores or ()
+            offsets = chain(self._prompt_offsets(prompt, echo), offsets)
+        choice["logprobs"] = self._logprobs(ids, prompt_scores, update.scores, offsets)
 
-    def _echo(self, number: int, ids: list[int]) -> str:
-        if not isinstance(text := self._prompts[number], str):
-            # No flush: a character that the prompt leaves open comes with the output.
-            stream = self._tokenizer.stream(skip_special_tokens=self._request.skip_special_tokens)
-            self._prompts[number] = text = "".join(map(stream.push, ids))
-        return text
-
-    def _prompt_offsets(self, ids: list[int], echo: str) -> list[int]:
+    def _prompt_offsets(self, ids: list[int], echo: str) -> Iterator[int]:
         stream = self._tokenizer.stream()
-        offsets, offset = [], 0
+        offset = 0
         for token_id in ids:
-            offsets.append(min(offset, len(echo)))
+            yield min(offset, len(echo))
             offset += len(stream.push(token_id))
             if token_id in self._tokenizer.special_ids:  # The text may spell it, or not.
                 spelling = self._tokenizer.token_bytes(token_id).decode()
                 offset += len(spelling) * echo.startswith(spelling, offset)
-        return offsets
 
-    def _output_logprobs(self, update: Update) -> dict[str, list[Any]]:
+    def _output_offsets(self, update: Update) -> Iterator[int]:
+        """It must be read to its end before that of the choice's next update."""
         stream, offset = self._offsets[update.index]
-        offsets = []
         for token_id in update.token_ids:
-            offsets.append(offset)
+            yield offset
             offset += len(stream.push(token_id))
         self._offsets[update.index] = (stream, offset)
-        return self._logprobs(update.token_ids, update.scores or (), offsets)
 
     def _logprobs(
-        self, ids: list[int], scores: Sequence[Score | None], offsets: list[int]
-    ) -> dict[str, list[Any]]:
-        names = list(map(self._name, ids))
-        tops: list[dict[str, float] | None] = []
-        for name, score in zip(names, scores, strict=True):
-            top: dict[str, float] = {}
-            if score is not None:
-                for other, logprob in score.top:  # Two ids can share a text. The likelier keeps it.
-                    top.setdefault(self._name(other), logprob)
-                top.setdefault(name, score.logprob)
-            tops.append(top or None)
-        logprobs = [score.logprob if score else None for score in scores]
-        return {
-            "tokens": names,
-            "token_logprobs": logprobs,
-            "top_logprobs": tops,
+        self,
+        ids: list[int],
+        prompt_scores: Collection[Score] | None,
+        scores: Collection[Score],
+        offsets: Iterable[int],
+    ) -> dict[str, Any]:
+        unscored = [] if prompt_scores is None else [None]  # Nothing predicts a prompt's first id.
+        parts: list[Collection[Score | None]] = [unscored, prompt_scores or (), scores]
+        if sum(map(len, parts)) != len(ids):
+            raise EngineFailedError("The engine left out logprobs.")
+        columns = {
+            "tokens": map(self._name, ids),
+            "token_logprobs": (score and score.logprob for score in chain(*parts)),
+            "top_logprobs": map(self._top, ids, chain(*parts)),
             "text_offset": offsets,
         }
+        return {
+            name: self.long_values.list(column, len(ids), self._values_per_score)
+            for name, column in columns.items()
+        }
+
+    def _top(self, token_id: int, score: Score | None) -> dict[str, float] | None:
+        if score is None:
+            return None
+        top: dict[str, float] = {}
+        for other, logprob in score.top:  # Two ids can share a text. The likelier keeps it.
+            top.setdefault(self._name(other), logprob)
+        top.setdefault(self._name(token_id), score.logprob)
+        return top
 
 
 class ChatFormat(OpenAIFormat):
@@ -250,8 +263,8 @@ class ChatFormat(OpenAIFormat):
             return opening
         return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
 
-    def collected(self, updates: list[Update], usage: dict[str, int]) -> dict[str, Any]:
-        reply = super().collected(updates, usage)
+    def collected(self, choices: Any, usage: dict[str, int]) -> dict[str, Any]:
+        reply = super().collected(choices, usage)
         if self._prompt_ids:
             reply["prompt_token_ids"] = self._job.requests[0].prompt
         return reply
@@ -299,11 +312,9 @@ class ChatFormat(OpenAIFormat):
     def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:
         choice = {"index": update.index, key: value, "logprobs": None, "finish_reason": None}
         if self._shows_logprobs:
-            scored = zip(update.token_ids, update.scores or (), strict=True)
-            choice["logprobs"] = {
-                "content": [self._entry(*pair) for pair in scored],
-                "refusal": None,
-            }
+            entries = map(self._entry, update.token_ids, update.scores or ())
+            content = self.long_values.list(entries, len(update.token_ids), self._values_per_score)
+            choice["logprobs"] = {"content": content, "refusal": None}
         if update.finish_reason:
             choice["finish_reason"] = self.finish_reason(update)
         self._add_extras(choice, update)

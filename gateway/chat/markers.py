@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +17,9 @@ from detok import Tokenizer
 
 _WEDGE = "\udfff"
 """Stands for no text. It keeps two texts from joining into a marker."""
+_WINDOW = 1 << 16
+"""Letters for one call into C, which holds the GIL until it returns."""
+_NORMALIZING_WINDOW = 1024  # A run of combining marks takes time that grows with its square.
 
 
 class Markers:
@@ -32,6 +35,7 @@ class Markers:
         self._ids = frozenset(ids.values())
         self._in_replies = frozenset(in_replies)
         self._pattern = re.compile(f"({_any_of(ids) if ids else '(?!)'})")
+        self._longest = max(map(len, ids), default=0)
         letters = sorted({token[0] for token in ids})
         self._disguises = {letter: chr(0xD800 + i) for i, letter in enumerate(letters)}
         self._originals = {ord(new): old for old, new in self._disguises.items()} | {
@@ -43,9 +47,10 @@ class Markers:
 
     def escape(self, text: str, *, is_reply: bool = False) -> str:
         if self._folds:
-            text = unicodedata.normalize("NFKC", text)
+            windows = _windows(text, _NORMALIZING_WINDOW)
+            text = "".join([unicodedata.normalize("NFKC", window) for window in windows])
         pieces, done = [], 0
-        while match := self._pattern.search(text, done):
+        while match := self._search(text, done):
             start = match.start()
             pieces.append(text[done:start])
             if is_reply and match[0] in self._in_replies:
@@ -70,14 +75,32 @@ class Markers:
         if not self._has_escapes(rendered):
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         ids: list[int] = []
-        pieces = self._pattern.split(rendered)
-        for escaped, run in groupby(pieces, self._has_escapes):
+        for escaped, run in groupby(self._split(rendered), self._has_escapes):
             text = "".join(run)
             if escaped:
-                ids += self._encode_plain(text.translate(self._originals))
+                restored = [window.translate(self._originals) for window in _windows(text, _WINDOW)]
+                ids += self._encode_plain("".join(restored))
             else:
                 ids += self._tokenizer.encode(text, add_special_tokens=False)
         return ids
+
+    def _search(self, text: str, start: int) -> re.Match[str] | None:
+        """The first marker from `start` on."""
+        while start < len(text):
+            match = self._pattern.search(text, start, start + _WINDOW + self._longest)
+            start += _WINDOW
+            if match and match.start() < start:
+                return match
+        return None
+
+    def _split(self, text: str) -> Iterator[str]:
+        """Markers, and the stretches between them."""
+        done = 0
+        while match := self._search(text, done):
+            yield text[done : match.start()]
+            yield match[0]
+            done = match.end()
+        yield text[done:]
 
     def _has_escapes(self, text: str) -> bool:
         return any(chr(code) in text for code in self._originals)
@@ -92,6 +115,10 @@ class Markers:
             else:
                 ids.append(token_id)
         return ids
+
+
+def _windows(text: str, size: int) -> Iterator[str]:
+    return (text[start : start + size] for start in range(0, len(text), size))
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from detok import Tokenizer
 from gateway.chat.markers import Markers
 from gateway.chat.reply_format import ReplyFormat
 from gateway.errors import BadRequestError, quoted
+from gateway.json_limits import MAX_VALUES, count_values, too_many_values
 from schemas.messages import Message, TemplateOptions, ToolCall
 
 SEAM = "\udb7e"
@@ -140,6 +141,16 @@ def text_of(message: Message) -> str:
 
 def reasoning_of(message: Message) -> str:
     return message.reasoning_content or message.reasoning or ""
+
+
+def check_arguments(messages: list[Message]) -> None:
+    """Arguments are JSON inside strings, so the limit on a body's values has not seen them."""
+    given = [call.function.arguments for message in messages for call in message.tool_calls]
+    texts = [arguments for arguments in given if isinstance(arguments, str)]
+    if sum(map(len, texts)) <= MAX_VALUES:
+        return
+    if sum(count_values(text.encode()).total for text in texts) > MAX_VALUES:
+        raise too_many_values("The arguments of all tool calls", "messages")
 
 
 def arguments_of(call: ToolCall) -> Any:

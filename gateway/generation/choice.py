@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from detok import Tokenizer
-from gateway.engines.base import Delta, Failure, Fault
+from gateway.engines.base import Delta, Failure, Fault, Score
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
 from gateway.generation.job import Lane, Sink, Update
 from gateway.generation.source import Source
@@ -37,6 +37,7 @@ class Choice:
     __slots__ = (
         "_generation",
         "_index",
+        "_known_ending",
         "_lane",
         "_lane_ends",
         "_last_step",
@@ -94,18 +95,18 @@ class Choice:
                 min_tokens=self._min_tokens,
                 keep=job.keep,
             )
+        self._known_ending = self._resume(job.resume_from) if job.resume_from else None
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        if known := self._generation.job.resume_from:
-            update = self._take(known, None)
-            if len(update.token_ids) < len(known):
-                raise BadRequestError("resume_from goes on past the output's end.", "resume_from")
-            if update.finish_reason:
-                # Whoever has the last id has had the last text with it.
-                self._finish(replace(update, token_ids=[], text=""))
-                return
-        self._source.open(self._on_delta)
+        if self._known_ending:
+            self._finish(self._known_ending)
+        else:
+            self._source.open(self._on_delta)
+
+    def silence(self) -> None:
+        """Pass nothing more to the sink, although the engine may still send."""
+        self.finished, self._lane = True, None
 
     def abort(self) -> None:
         self._source.close()
@@ -116,6 +117,14 @@ class Choice:
         if started and now - self._last_step > timeout and self._source.can_leave():
             self._source.close()
             self._on_delta(Delta("", [], failure=_STALLED), now)
+
+    def _resume(self, known: list[int]) -> Update | None:
+        """Take the ids that the client has. Return the last update, if they end the output."""
+        update = self._take(known, None)
+        if len(update.token_ids) < len(known):
+            raise BadRequestError("resume_from goes on past the output's end.", "resume_from")
+        # Whoever has the last id has had the last text with it.
+        return replace(update, token_ids=[], text="") if update.finish_reason else None
 
     def _on_delta(self, delta: Delta, now: float) -> None:
         """The hot path, called by the step loop for each token of each stream."""
@@ -147,7 +156,7 @@ class Choice:
                         self._lane = self._sink.update(Update(self._index, ids, text))
                 elif not self._advance(delta):
                     return
-            if delta.failure:
+            if delta.failure and not self.finished:
                 self._recover(delta.failure)
         except ApiError as error:
             self._generation.end(error)
@@ -157,6 +166,8 @@ class Choice:
 
     def _advance(self, delta: Delta) -> bool:
         """Pass on any delta that no lane takes. False if it ended the output."""
+        if self.finished:
+            return False
         update = self._take(delta.token_ids, delta.finish_reason)
         self._metrics.completion_tokens += len(update.token_ids)
         if self._scored:
@@ -216,7 +227,7 @@ class Choice:
     def _finish(self, update: Update) -> None:
         if self._generation.job.scores_only:
             del self.output[:]
-            scores = update.scores and []
+            scores: list[Score] | None = None if update.scores is None else []
             update = Update(self._index, [], "", scores, "length", None, update.prompt_scores)
         self.finished = True
         self._source.close()

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from detok import Tokenizer
 from gateway.engines.base import Engine
-from gateway.errors import ApiError
+from gateway.errors import ApiError, internal_error
 from gateway.generation.choice import Choice
 from gateway.generation.job import Job, Sink, Update
+from gateway.pacing import take_turn
 
 if TYPE_CHECKING:
     from gateway.generation.traffic import Traffic
 
 
+# What an engine's adapter spends later, in tasks of its own, on each request that it is given.
+_SUBMIT_SECONDS = 3e-4
+_SUBMIT_SECONDS_PER_BYTE = 5e-9
+_ABORTS_AT_ONCE = 64
+
+
 class Generation:
+    """Making one touches nothing else, and can be long work for a long job."""
+
     __slots__ = ("_choices", "_open", "_owner", "arrived", "broken", "job", "sink", "traffic")
 
     sink: Sink
@@ -31,17 +41,39 @@ class Generation:
         self._choices = [Choice(self, index, tokenizer) for index in range(len(job.requests))]
 
     def start(self, sink: Sink) -> None:
-        """Raises if the job is not admitted. From then on, errors go to the sink."""
-        self.traffic.admit(self._owner, len(self._choices))
-        self.traffic.active.add(self)
-        self.traffic.metrics.prompt_tokens += self.job.prompt_tokens
-        self.sink = sink
-        self._open = len(self._choices)
+        self._admit(sink)
         try:
             for choice in self._choices:
                 choice.start(sink)
         except ApiError as error:
             self.end(error)
+
+    def _admit(self, sink: Sink) -> None:
+        self.traffic.admit(self._owner, len(self._choices))
+        self.traffic.active.add(self)
+        self.traffic.metrics.prompt_tokens += self.job.prompt_tokens
+        self.sink = sink
+        self._open = len(self._choices)
+
+    async def start_in_turns(self, sink: Sink) -> None:
+        """Raises if the job is not admitted. From then on, errors go to the sink.
+
+        A job of one choice never waits. With more, the sink may be called before this returns.
+        """
+        self._admit(sink)
+        seconds = _SUBMIT_SECONDS + _SUBMIT_SECONDS_PER_BYTE * self.job.engine_bytes / self._open
+        try:
+            for position, choice in enumerate(self._choices):
+                if position:
+                    await take_turn(seconds)
+                if self.has_ended:
+                    break
+                choice.start(sink)
+        except ApiError as error:
+            self.end(error)
+        except BaseException:
+            self.end(internal_error())
+            raise
 
     @property
     def has_ended(self) -> bool:
@@ -74,7 +106,8 @@ class Generation:
         """Abort what is still running, and tell the sink why. Harmless once it has ended."""
         if self._open:
             for choice in self._choices:
-                choice.abort()
+                choice.silence()
+            _abort(self._choices.copy())
             self.traffic.release(self._owner, self._open)
             self.traffic.active.discard(self)
             self._open = 0
@@ -86,3 +119,11 @@ class Generation:
                 choice.check_for_stall(now, self.traffic.settings.stall_timeout)
         if self._open:
             self.sink.tick(now)
+
+
+def _abort(choices: list[Choice]) -> None:
+    """A few in each pass of the loop, as each abort may close a connection."""
+    for choice in choices[:_ABORTS_AT_ONCE]:
+        choice.abort()
+    if rest := choices[_ABORTS_AT_ONCE:]:
+        asyncio.get_running_loop().call_soon(_abort, rest)

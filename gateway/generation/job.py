@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -32,6 +34,10 @@ class Job:
     """Choices that only their engine can find fault with. Headers wait for its answer to them."""
     affinity: str | None = None
     """Jobs with the same value go to the same engine."""
+    engine_bytes: int = 0
+    """Roughly what engines are sent for all the choices, each of which repeats its prompt."""
+    prompt_score_count: int = 0
+    """The logprobs of prompt ids and of their alternatives, over all the choices."""
 
 
 class Update(msgspec.Struct, gc=False):
@@ -40,7 +46,7 @@ class Update(msgspec.Struct, gc=False):
     index: int
     token_ids: list[int]
     text: str
-    scores: list[Score] | None = None
+    scores: Collection[Score] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     prompt_scores: list[Score] | None = None
@@ -66,31 +72,86 @@ class Sink(Protocol):
         """Called about once a second, so that a sink needs no timer."""
 
 
+_BLOCK_SCORES = 64
+_encode_scores = msgspec.msgpack.Encoder().encode
+_decode_scores = msgspec.msgpack.Decoder(list[Score]).decode
+
+
+class _ScoreBlocks(Collection[Score]):
+    """Scores as bytes. As objects they take ten times the memory, and long to free."""
+
+    __slots__ = ("_blocks", "_length", "_newest")
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._newest: list[Score] = []
+        self._length = 0
+
+    def extend(self, scores: Collection[Score]) -> None:
+        self._length += len(scores)
+        self._newest += scores
+        if len(self._newest) >= _BLOCK_SCORES:
+            self._blocks.append(_encode_scores(self._newest))
+            self._newest = []
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Score]:
+        for block in self._blocks:
+            yield from _decode_scores(block)
+        yield from self._newest
+
+    def __contains__(self, score: object) -> bool:
+        return any(score == kept for kept in self)
+
+
+class _Merged:
+    """One choice's updates, joined."""
+
+    __slots__ = ("first", "ids", "last", "scores", "texts")
+
+    def __init__(self, first: Update) -> None:
+        self.first = self.last = first
+        self.ids = array("I")
+        self.texts: list[str] = []
+        self.scores = None if first.scores is None else _ScoreBlocks()
+
+    def as_update(self) -> Update:
+        return msgspec.structs.replace(
+            self.last,
+            token_ids=self.ids.tolist(),
+            text="".join(self.texts),
+            scores=self.scores,
+            prompt_scores=self.first.prompt_scores,
+        )
+
+
 class Backlog:
     """Updates that cannot be sent yet, merged into one for each choice."""
 
     __slots__ = ("_choices",)
 
     def __init__(self) -> None:
-        self._choices: dict[int, tuple[Update, list[str]]] = {}
+        self._choices: dict[int, _Merged] = {}
+
+    def __len__(self) -> int:
+        """How many choices have something waiting."""
+        return len(self._choices)
+
+    def count_ids(self) -> int:
+        return sum(len(merged.ids) for merged in self._choices.values())
 
     def add(self, update: Update) -> None:
-        if (entry := self._choices.get(update.index)) is None:
-            # The lists may be the engine's own, so extend copies.
-            scores = None if update.scores is None else [*update.scores]
-            merged = msgspec.structs.replace(update, token_ids=[*update.token_ids], scores=scores)
-            self._choices[update.index] = (merged, [update.text])
-            return
-        merged, texts = entry
-        merged.token_ids += update.token_ids
-        texts.append(update.text)
+        if (merged := self._choices.get(update.index)) is None:
+            merged = self._choices[update.index] = _Merged(update)
+        merged.last = update
+        merged.ids.fromlist(update.token_ids)
+        merged.texts.append(update.text)
         if update.scores and merged.scores is not None:
-            merged.scores += update.scores
-        if update.finish_reason:
-            merged.finish_reason, merged.stop_reason = update.finish_reason, update.stop_reason
+            merged.scores.extend(update.scores)
 
-    def take(self) -> list[Update]:
+    def take(self) -> Iterable[Update]:
+        """Empty the backlog. Each choice's update is made only as it is asked for."""
         choices, self._choices = self._choices, {}
-        for merged, texts in choices.values():
-            merged.text = "".join(texts)
-        return [choices[index][0] for index in sorted(choices)]
+        return (choices.pop(index).as_update() for index in sorted(choices))

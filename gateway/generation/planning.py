@@ -14,7 +14,18 @@ from gateway.generation.job import Job
 from gateway.generation.source import why_it_cannot_move
 from gateway.model import CONFIGURABLE, ModelInfo
 from gateway.threads import run_sized
-from schemas.common import MAX_SCHEMA_BYTES, GenerationOptions, ResponseFormat, SamplerOptions
+from schemas.common import (
+    MAX_CHOICES,
+    MAX_PROMPT_IDS_OF_ALL_CHOICES,
+    MAX_PROMPT_SCORES,
+    MAX_SCHEMA_BYTES,
+    MAX_SCHEMA_BYTES_OF_ALL_CHOICES,
+    GenerationOptions,
+    ResponseFormat,
+    SamplerOptions,
+)
+
+_BYTES_PER_SENT_ID = 7
 
 
 def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:
@@ -37,7 +48,7 @@ class Planner:
         self._info = info
         self._tokenizer = tokenizer
         self._pool = pool
-        self._max_choices = max_choices
+        self._max_choices = min(max_choices, MAX_CHOICES)
         self.eos_ids = frozenset(i for i in (tokenizer.eos_id, *info.eos_ids) if i is not None)
 
     def adapter_for(self, model: str | None) -> str | None:
@@ -62,6 +73,8 @@ class Planner:
         ids = await run_sized(
             len(prompt), lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         )
+        if len(ids) > self._info.context_length:  # At once, as more prompts may follow.
+            raise self._too_long(f"{len(ids)} tokens", "prompt")
         if ids[:2] == [tokenizer.bos_id] * 2 and add_special_tokens and tokenizer.count(""):
             del ids[0]
         return ids
@@ -81,7 +94,8 @@ class Planner:
         prompt_param: str = "prompt",
     ) -> Job:
         if len(prompts) * options.n > self._max_choices:
-            raise BadRequestError(f"A request may have at most {self._max_choices} choices.", "n")
+            message = f"A request may have at most {self._max_choices} choices: prompts times n."
+            raise BadRequestError(message, "n")
         eos_ids = frozenset[int]() if options.ignore_eos else self.eos_ids | more_eos_ids
         job = Job(
             requests=[],
@@ -120,6 +134,7 @@ class Planner:
                         priority=options.priority,
                     )
                 )
+        _check_totals(job, options.n)
         if resume_from:
             _check_resumption(job)
         return job
@@ -179,6 +194,35 @@ class Planner:
 
 def _wrapped(seed: int) -> int:
     return (seed + 2**63) % 2**64 - 2**63
+
+
+def _check_totals(job: Job, n: int) -> None:
+    """Each limit may hold while their product does not. Note the totals in `job`."""
+    sampling = job.requests[0].sampling
+    ids = job.prompt_tokens * n
+    if ids > MAX_PROMPT_IDS_OF_ALL_CHOICES:
+        raise BadRequestError(
+            f"The prompt tokens times n are {ids}, and may be {MAX_PROMPT_IDS_OF_ALL_CHOICES}. "
+            "Split the request.",
+            "n",
+        )
+    schema_bytes = len((sampling.structured_outputs or {}).get("json", "")) * len(job.requests)
+    if schema_bytes > MAX_SCHEMA_BYTES_OF_ALL_CHOICES:
+        raise BadRequestError(
+            f"The JSON schema's bytes times the choices are {schema_bytes}, and may be "
+            f"{MAX_SCHEMA_BYTES_OF_ALL_CHOICES}. Split the request.",
+            "n",
+        )
+    job.engine_bytes = ids * _BYTES_PER_SENT_ID + schema_bytes
+    if sampling.prompt_logprobs is not None:
+        job.prompt_score_count = ids * (sampling.prompt_logprobs + 1)
+        if job.prompt_score_count > MAX_PROMPT_SCORES:
+            raise BadRequestError(
+                "The prompt tokens, times n, times one more than logprobs are "
+                f"{job.prompt_score_count}, and with echo may be {MAX_PROMPT_SCORES}. "
+                "Split the request, or ask for fewer logprobs.",
+                "logprobs",
+            )
 
 
 def _check_resumption(job: Job) -> None:

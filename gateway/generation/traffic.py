@@ -19,16 +19,20 @@ class Traffic:
         self.active: set[Generation] = set()
         self.draining = False
         self._by_owner: Counter[str] = Counter()
+        kept_for_others = settings.max_streams // 8 if settings.has_several_keys else 0
+        self._key_limit = settings.max_streams_per_key
+        if self._key_limit is None and kept_for_others:
+            self._key_limit = settings.max_streams - kept_for_others
 
     @property
     def max_choices(self) -> int:
         """The most that one request could ever be admitted with."""
-        return min(self.settings.max_streams, self.settings.max_streams_per_key or 2**31)
+        return min(self.settings.max_streams, self._key_limit or 2**31)
 
     def admit(self, owner: str, streams: int) -> None:
         if self.draining:
             raise draining()
-        limit = self.settings.max_streams_per_key
+        limit = self._key_limit
         if limit is not None and self._by_owner[owner] + streams > limit:
             raise ApiError(429, "too_many_streams", f"A key may have {limit} streams at once.")
         if self.metrics.streams + streams > self.settings.max_streams:

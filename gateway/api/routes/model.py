@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Request
 
+from detok import Stream
 from gateway.api.exchange import Exchange
+from gateway.api.pieces import LongValues, send_json
 from gateway.api.routing import make_router
 from gateway.api.wire_openai import token_name
+from gateway.chat.template import check_arguments
 from gateway.errors import ApiError, quoted
 from gateway.threads import run_sized
 from schemas.tokenizer import (
@@ -22,6 +26,10 @@ from schemas.tokenizer import (
 )
 
 router = make_router("model")
+
+_IDS_AT_ONCE = 1 << 15
+_IDS_PER_PART = 4096
+_BYTES_PER_ID = 8
 
 
 @router.get("/v1/models", response_model=ModelList)
@@ -52,42 +60,57 @@ async def read_model(request: Request, name: str) -> Any:
 
 
 @router.post("/tokenize", response_model=TokenizeReply)
-async def tokenize(request: Request, body: TokenizeRequest) -> dict[str, Any]:
+async def tokenize(request: Request, body: TokenizeRequest) -> None:
     """The ids of a text, or of the prompt that a chat would have."""
-    served = Exchange.of(request).gateway.served
+    exchange = Exchange.of(request)
+    served = exchange.gateway.served
     served.planner.adapter_for(body.model)
     tokenizer = served.tokenizer
     text, special = body.prompt or "", body.add_special_tokens is not False
 
-    def work() -> dict[str, Any]:
-        reply: dict[str, Any] = {"max_model_len": served.info.context_length}
+    def encode() -> tuple[int, list[int]]:
         if body.messages:
+            check_arguments(body.messages)
             template = served.require_chat().template
             messages = list(map(template.escape, body.messages))
             ids = template.markers.encode(template.render(messages, template.context(body)))
         elif body.count_only:
-            return {"count": tokenizer.count(text, add_special_tokens=special)} | reply
+            return tokenizer.count(text, add_special_tokens=special), []
         else:
             ids = tokenizer.encode(text, add_special_tokens=special)
-        if not body.count_only:
-            reply["tokens"] = ids
-            if body.return_token_strs:
-                reply["token_strs"] = [token_name(tokenizer.token_bytes(i)) for i in ids]
-        return {"count": len(ids)} | reply
+        return len(ids), ids
 
-    return await run_sized(Exchange.of(request).body_size, work)
+    count, ids = await run_sized(exchange.body_size, encode)
+    exchange.hold(_BYTES_PER_ID * len(ids))
+    long_values = LongValues()
+    reply: dict[str, Any] = {"count": count, "max_model_len": served.info.context_length}
+    if not body.count_only:
+        reply["tokens"] = ids if count <= _IDS_AT_ONCE else long_values.list(ids, count)
+        if body.return_token_strs:
+            names = (token_name(tokenizer.token_bytes(token_id)) for token_id in ids)
+            reply["token_strs"] = long_values.list(names, count)
+    await send_json(exchange, reply, long_values)
 
 
 @router.post("/detokenize", response_model=DetokenizeReply)
-async def detokenize(request: Request, body: DetokenizeRequest) -> dict[str, Any]:
+async def detokenize(request: Request, body: DetokenizeRequest) -> None:
     """The text of some ids."""
-    served = Exchange.of(request).gateway.served
+    exchange = Exchange.of(request)
+    served = exchange.gateway.served
     served.planner.adapter_for(body.model)
-    text = await run_sized(
-        len(body.tokens) // 4,
-        lambda: served.tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens),
-    )
-    return {"prompt": text}
+    ids, skip = body.tokens, body.skip_special_tokens
+    long_values = LongValues()
+    if len(ids) <= _IDS_AT_ONCE:
+        text = served.tokenizer.decode(ids, skip_special_tokens=skip)
+    else:
+        text = long_values.text(_in_parts(served.tokenizer.stream(skip_special_tokens=skip), ids))
+    await send_json(exchange, {"prompt": text}, long_values)
+
+
+def _in_parts(stream: Stream, ids: list[int]) -> Iterator[str]:
+    for start in range(0, len(ids), _IDS_PER_PART):
+        yield "".join(map(stream.push, ids[start : start + _IDS_PER_PART]))
+    yield stream.flush()
 
 
 @router.get("/tokenizer_info", response_model=TokenizerInfo)

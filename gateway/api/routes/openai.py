@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any, cast
 
 from fastapi import Request
@@ -13,9 +12,10 @@ from gateway.api.routing import make_router, streams
 from gateway.api.wire_openai import ChatFormat, CompletionFormat
 from gateway.chat.chat import Prompt
 from gateway.chat.parsers import Parser
-from gateway.chat.template import Context
+from gateway.chat.template import Context, check_arguments
 from gateway.errors import BadRequestError
 from gateway.generation.job import Job
+from gateway.pacing import take_turn
 from gateway.state import Served
 from gateway.threads import run_sized
 from schemas.openai import ChatCompletion, ChatRequest, Completion, CompletionRequest
@@ -37,7 +37,7 @@ async def create_completion(request: Request, body: CompletionRequest) -> None:
     prompts: list[list[int]] = []
     for prompt in given:
         if prompts:
-            await asyncio.sleep(0)  # Many short texts add up.
+            await take_turn()  # Many short texts add up.
         prompts.append(await served.planner.encode(prompt, body.add_special_tokens))
     logprobs = 0 if body.logprobs is None and "logprobs" in body.fields else body.logprobs
     job = served.planner.plan(
@@ -48,8 +48,26 @@ async def create_completion(request: Request, body: CompletionRequest) -> None:
         logprobs=logprobs,
         prompt_logprobs=logprobs if body.echo else None,
     )
-    wire = CompletionFormat(body, job, served.tokenizer, body.model or served.info.names[0], given)
+    echoes = await _echoes(exchange, given, body.skip_special_tokens) if body.echo else []
+    wire = CompletionFormat(body, job, served.tokenizer, body.model or served.info.names[0], echoes)
     await answer(exchange, job, wire, stream=body.stream)
+
+
+async def _echoes(
+    exchange: Exchange, prompts: list[str | list[int]], skip_special_tokens: bool
+) -> list[str]:
+    tokenizer = exchange.gateway.served.tokenizer
+
+    def text_of(prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        # No flush: a character that the prompt leaves open comes with the output.
+        stream = tokenizer.stream(skip_special_tokens=skip_special_tokens)
+        return "".join([stream.push(token_id) for token_id in prompt])
+
+    echoes = await run_sized(exchange.body_size // 4, lambda: list(map(text_of, prompts)))
+    exchange.hold(sum(map(len, echoes)))
+    return echoes
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=CHUNKS)
@@ -77,6 +95,7 @@ class ChatPlan:
         self._is_scored = body.logprobs or "logprobs" in body.fields
         if body.top_logprobs and not self._is_scored:
             raise BadRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        check_arguments(body.messages)
         body.max_tokens = body.max_completion_tokens or body.max_tokens
         self._served = served
         self._body = body

@@ -1,0 +1,49 @@
+"""Shares the event loop between requests, so that streams are served between their slices of work.
+
+All requests together get one short slice in each pass of the loop. Work that could be long calls
+`take_turn` between its pieces, and waits there once the slice is used up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from functools import lru_cache
+from time import monotonic
+
+_SLICE_SECONDS = 0.01
+
+
+class _Slice:
+    def __init__(self) -> None:
+        self.ends: float | None = None
+        """None until the first work of this pass of the loop."""
+        self.queue = asyncio.Lock()
+
+    def has_room(self) -> bool:
+        if self.ends is None:
+            self.ends = monotonic() + _SLICE_SECONDS
+            asyncio.get_running_loop().call_soon(self._reset)
+            return True
+        return monotonic() < self.ends
+
+    def _reset(self) -> None:
+        self.ends = None
+
+
+@lru_cache(1)
+def _slice_of(loop: asyncio.AbstractEventLoop) -> _Slice:
+    return _Slice()
+
+
+async def take_turn(deferred_seconds: float = 0.0) -> None:
+    """Return at once, unless requests have had their share of this pass of the loop.
+
+    `deferred_seconds` estimates work that the caller has left to the loop, which no clock has seen.
+    """
+    shared = _slice_of(asyncio.get_running_loop())
+    if shared.ends is not None:
+        shared.ends -= deferred_seconds
+    if not shared.has_room():
+        async with shared.queue:
+            while not shared.has_room():
+                await asyncio.sleep(0)
