@@ -88,7 +88,8 @@ def runs(say):
     history = grow("tools", [*history, *results(history[-1])[::-1]], tools=TOOLS)
     yield step("tools", [*history, user("b")], tools=TOOLS)
 
-    first, _ = (grow("call ids", [user("a")], CALL, tools=TOOLS) for _ in range(2))
+    spellings = (CALL, CALL.replace("  ", ""))
+    first, _ = (grow("call ids", [user("a")], call, tools=TOOLS) for call in spellings)
     yield step("call ids", [*first, *results(first[-1])], tools=TOOLS)
 
     first, _ = (grow("reasoning", [user("a")], f"<think> {t}\n</think>up") for t in ("é", "x"))
@@ -109,7 +110,7 @@ def runs(say):
     grow("branches", [user("other")])
     yield step("branches", [*left, user("c")])
 
-    history = grow("choices", [user("a")])
+    history = grow("choices", [user("a")], tools=TOOLS)
     _, middle, _ = say(step("choices", [*history, user("b")], CALL, n=3, tools=TOOLS))
     yield step("choices", [*history, user("b"), middle, *results(middle)], tools=TOOLS)
 
