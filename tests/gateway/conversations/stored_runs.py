@@ -17,7 +17,7 @@ import redis
 
 from detok import Tokenizer
 from tests.support.scripted import ScriptedVllm
-from tests.support.servers import ROOT, redis_server, tokenwire
+from tests.support.servers import ROOT, Process, free_port, redis_server
 
 FOLDER = Path(__file__).parent / "stored"
 MODEL = FOLDER / "model"
@@ -41,6 +41,14 @@ def make_engine():
     engine = ScriptedVllm("example/frozen", Tokenizer.load(MODEL))
     engine.adapters = ["tuned"]
     return engine
+
+
+def start(command, engine, env=None):
+    """With no option that the oldest fixture's commit lacks."""
+    port = free_port()
+    where = ["--host", "127.0.0.1", "--port", port, "--upstream", engine.url]
+    env = {"HF_HUB_OFFLINE": "1"} | (env or {})
+    return Process([sys.executable, "-m", *command, *where, *ARGUMENTS], port, env)
 
 
 def play(gateway, engine, step):
@@ -79,8 +87,8 @@ def runs(say):
         return [*messages, say(step(name, messages, says, **options))[0]]
 
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "twö 철"}]
-    start = [{"role": "system", "content": " Be brief. "}, {"role": "developer", "content": "d"}]
-    history = grow("names", [*start, user(parts, name="O'Neil é")], " Hello 철\n")
+    top = [{"role": "system", "content": " Be brief. "}, {"role": "developer", "content": "d"}]
+    history = grow("names", [*top, user(parts, name="O'Neil é")], " Hello 철\n")
     history = grow("names", [*history, user("more", name="Bo")])
     yield step("names", [*history, user("again")])
 
@@ -128,10 +136,10 @@ def runs(say):
 def write(commit, code):
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    env = {"PYTHONPATH": code, "PYTHONSAFEPATH": "1", "HF_HUB_OFFLINE": "1"}
+    env = {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"}
     with redis_server() as store, make_engine() as engine:
-        where = ["--upstream", engine.url, "--store", f"redis://127.0.0.1:{store.port}"]
-        with tokenwire(*where, *ARGUMENTS, env=env) as gateway:
+        command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{store.port}"]
+        with start(command, engine, env) as gateway:
             gateway.ready()
 
             def say(step):

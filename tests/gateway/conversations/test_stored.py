@@ -5,13 +5,12 @@ A failure here means that users would lose conversations on upgrade. Never rewri
 
 import base64
 import json
-import sys
 
 import pytest
 import redis
 
-from tests.gateway.conversations.stored_runs import ARGUMENTS, FOLDER, export, make_engine, play
-from tests.support.servers import Process, free_port, redis_server
+from tests.gateway.conversations.stored_runs import FOLDER, export, make_engine, play, start
+from tests.support.servers import redis_server
 
 
 @pytest.mark.parametrize("store", ["memory", pytest.param("redis", marks=pytest.mark.tools)])
@@ -27,10 +26,7 @@ def test_stored_conversations_open_and_extend(stack, path, store):
         command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{server.port}"]
     else:
         command = ["tests.gateway.conversations.preloaded", path, "serve"]
-    port = free_port()
-    command += ["--host", "127.0.0.1", "--port", port, "--upstream", engine.url, *ARGUMENTS]
-    process = Process([sys.executable, "-m", *command], port, {"HF_HUB_OFFLINE": "1"})
-    gateway = stack.enter_context(process).ready()
+    gateway = stack.enter_context(start(command, engine)).ready()
 
     assert len(fixture["steps"]) == len(fixture["lists"])
     for step in fixture["steps"]:
