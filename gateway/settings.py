@@ -106,10 +106,10 @@ class Settings(BaseSettings):
     max_streams: PositiveInt = 8192
     """Choices being generated at once. More get a 503."""
     max_streams_per_key: PositiveInt | None = None
-    """The same for each API key. More get a 429."""
+    """The same for each API key. More get a 429. With several keys: 7/8 of --max-streams."""
     max_body_bytes: PositiveInt = 16 << 20
     """The largest request body."""
-    max_buffered_bytes: PositiveInt = 1 << 30
+    max_buffered_bytes: PositiveInt = 2 << 30
     """Memory for the bodies and unsent replies of all requests in flight. More get a 503."""
     request_timeout: PositiveFloat = 30
     """Seconds for a client to send its headers, and again for its body."""

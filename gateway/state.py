@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from detok import Tokenizer
+from gateway.api.clients import Clients
 from gateway.api.resumable import ResumableStreams
 from gateway.budget import Budget
 from gateway.chat.chat import Chat
@@ -39,10 +40,13 @@ class Served:
 
 
 class Gateway:
+    """One of each part, for the life of the process."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._has_several_keys = settings.has_several_keys
         self.budget = Budget(settings.max_buffered_bytes, has_several_keys=self._has_several_keys)
+        self.clients = Clients(settings, self.budget)
         self.pool = Pool(settings)
         self.metrics = Metrics(self.pool)
         self.traffic = Traffic(settings, self.pool, self.metrics)
@@ -50,6 +54,7 @@ class Gateway:
         self.conversations = Conversations(settings)
         self.request_log = RequestLog()
         self.requests_open = 0
+        """Those that a drain waits for: HTTP requests on trusted connections."""
         self._served: Served | None = None
 
     @property

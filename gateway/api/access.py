@@ -47,14 +47,14 @@ class Access:
         if path == "/metrics":
             if not is_metrics_port:
                 self._check_admin_key(exchange)
-        elif self._keys and not (
-            path in HEALTH_PATHS or is_page(path) or path.startswith(_OWN_CREDENTIAL)
-        ):
-            exchange.owner = _matching_digest(exchange, self._keys, "a valid key")
+        elif not (path in HEALTH_PATHS or is_page(path) or path.startswith(_OWN_CREDENTIAL)):
+            if self._keys:
+                exchange.owner = _matching_digest(exchange, self._keys, "API key")
+            exchange.connection.transport.is_trusted = True
 
     def _check_admin_key(self, exchange: Exchange) -> None:
         if self._admin_keys:
-            _matching_digest(exchange, self._admin_keys, "the admin key")
+            _matching_digest(exchange, self._admin_keys, "admin key")
         elif self._keys:
             message = "With API keys set, /metrics needs --admin-key or --metrics-port."
             raise ApiError(404, "metrics_off", message)
@@ -96,8 +96,11 @@ def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str
     scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
     digest = sha256(key.strip()).digest()
     matches = [hmac.compare_digest(digest, other) for other in known]
-    if scheme.lower() != b"bearer" or not any(matches):
-        raise ApiError(401, "invalid_api_key", f"Send {wanted}: `Authorization: Bearer KEY`.")
+    if scheme.lower() != b"bearer" or not key.strip():
+        message = f"This route needs an {wanted}. Send `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", message)
+    if not any(matches):
+        raise ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
     return digest.hex()
 
 

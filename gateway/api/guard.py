@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from time import monotonic, time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.access import HEALTH_PATHS, Access
+from gateway.api.accounting import account, is_accounted_later
 from gateway.api.exchange import Exchange, to_json
 from gateway.errors import ApiError, internal_error
 from gateway.state import Gateway
@@ -34,44 +34,33 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._gateway, scope, receive, send)
         is_http = scope["type"] == "http"
-        self._gateway.requests_open += is_http
+        is_open = False
         try:
             self._access.check(exchange)
+            is_open = is_http and exchange.connection.transport.is_trusted
+            self._gateway.requests_open += is_open
             await self._app(scope, receive, exchange.send)
         except Exception as caught:
             error = caught if isinstance(caught, ApiError) else internal_error()
             if error is not caught:
                 log.exception("Request %s failed.", exchange.id)
+            if is_http and (refusal := exchange.connection.refusal) and not exchange.status:
+                error, exchange.status = refusal, refusal.status
             exchange.outcome = error.code
             if not is_http:
                 await send({"type": "websocket.close", "code": 1008})
+            elif exchange.connection.refusal:
+                pass  # The connection has answered, and closed.
             elif exchange.status:
                 exchange.connection.transport.abort()  # So that it cannot pass for a whole reply.
             else:
                 headers = _EXTRA_HEADERS.get(error.status, {})
                 await exchange.reply(to_json(error.body()), error.status, headers)
         finally:
-            self._gateway.requests_open -= is_http
-            exchange.release()
-            if scope["path"] not in _PROBES:
-                self._record(exchange)
-
-    def _record(self, exchange: Exchange) -> None:
-        # The route's pattern, never the path, which may hold a stream's credential.
-        route = getattr(exchange.scope.get("route"), "path", "other")
-        self._gateway.metrics.requests[route, exchange.outcome] += 1
-        line = {
-            "time": round(time(), 3),
-            "request_id": exchange.id,
-            "method": exchange.scope.get("method", "GET"),
-            "route": route,
-            "status": exchange.status,
-            "outcome": exchange.outcome,
-            "seconds": round(monotonic() - exchange.arrived, 4),
-            **exchange.usage,
-        }
-        if exchange.owner:
-            line["key"] = exchange.owner[:8]
-        if traceparent := exchange.traceparent:
-            line["trace_id"] = traceparent[3:35]
-        self._gateway.request_log.add(line)
+            self._gateway.requests_open -= is_open
+            if is_http and exchange.connection.transport.is_closing():
+                exchange.connection.on_closing()  # Or uvicorn would log the unfinished reply.
+            if not is_accounted_later(exchange):
+                exchange.release()
+                if scope["path"] not in _PROBES:
+                    account(exchange)

@@ -43,6 +43,18 @@ class Outlet:
             self._has_sent, self._quiet_since = False, now
 
 
+class UnframedOutlet(Outlet):
+    """For HTTP/1.0, which has no chunks. A class of its own, so that no token pays for a test."""
+
+    __slots__ = ()
+
+    def send_chunk(self, data: bytes) -> None:
+        self._has_sent = True
+        if not _unsent:
+            asyncio.get_running_loop().call_soon(flush)
+        _unsent.append((self._transport, data))
+
+
 def flush() -> None:
     for transport, chunk in _unsent:
         try:  # noqa: SIM105 (contextlib.suppress would cost two calls a token)

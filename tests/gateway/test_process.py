@@ -3,12 +3,14 @@
 import signal
 import subprocess
 import sys
+import time
 from itertools import islice
 
 import pytest
 
 from gateway.engines import vllm_core
 from gateway.errors import StartupError
+from tests.support.raw import GET, post, read_all, read_reply, send
 from tests.support.scripted import HANG, chain, chained, paced
 from tests.support.servers import eventually, tokenwire
 from tests.support.sse import Streamed, read_events, refusal
@@ -44,6 +46,85 @@ def test_streams_that_outlast_the_deadline_get_an_error(new_engine, new_gateway)
         gateway.signal_all(signal.SIGTERM)
         assert Streamed.of(read_events(response)).error["code"] == "shutting_down"
     assert gateway.exit_code() == 0
+
+
+def start_large_reply(new_engine, new_gateway, tokens, *options, version="1.1"):
+    """A gateway, and a client that has read nothing of a reply whose generation has ended."""
+    engine = new_engine()
+    engine.context, engine.script = 10**6, [[7] * 10] * (tokens // 10)
+    gateway = new_gateway([engine], *options)
+    body = {"prompt": [5], "max_tokens": tokens, "top_logprobs": 20}
+    client = send(gateway, post(body, version=version), receive_buffer=1 << 16)
+    eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == tokens, 60)
+    return gateway, client
+
+
+@pytest.mark.parametrize("tokens", [1000, 10_000], ids=["in the kernel", "in the process"])
+def test_a_drain_waits_until_a_reply_is_delivered(new_engine, new_gateway, tokens):
+    gateway, client = start_large_reply(new_engine, new_gateway, tokens)
+    with client:
+        gateway.signal_all(signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            gateway.exit_code(3)
+        client.sendall(GET)  # Input that is unread at a close would reset the connection.
+        reply = read_all(client)
+    assert reply.count(b'"token_id":7,') == tokens and b"event: done" in reply
+    assert gateway.exit_code() == 0
+
+
+def test_a_reply_that_a_drain_cuts_does_not_look_whole(new_engine, new_gateway):
+    options = ("--drain-timeout", "0.2")
+    gateway, client = start_large_reply(new_engine, new_gateway, 10_000, *options, version="1.0")
+    with client:
+        gateway.signal_all(signal.SIGTERM)
+        assert gateway.exit_code() == 0
+        with pytest.raises(ConnectionResetError):
+            read_all(client)
+    assert "not delivered" in gateway.log and "Traceback" not in gateway.log
+
+
+def test_a_client_with_no_key_cannot_hold_a_drain_up(new_engine, new_gateway):
+    gateway = new_gateway([new_engine()], "--api-key", "k")
+    with send(gateway, b"GET /openapi.json HTTP/1.1\r\n\r\n" * 1000, 4096) as client:
+        client.recv(1)
+        gateway.signal_all(signal.SIGTERM)
+        assert gateway.exit_code(30) == 0
+
+
+def test_sighup_changes_nothing(gateway, engine):
+    engine.script = lambda body: paced(chained(body), 0.02)
+    with gateway.http.stream(
+        "POST", "/v1/generate", json={"prompt": [5], "max_tokens": 9}
+    ) as reply:
+        gateway.signal_all(signal.SIGHUP)
+        assert Streamed.of(read_events(reply)).ids == chain([5], 9)
+    assert gateway.status() == 200
+
+
+def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, stack):
+    engines = [new_engine(), new_engine()]
+    for engine in engines:
+        engine.script = lambda body: paced(chained(body), 0.1)
+    timeouts = ("--stall-timeout", "--request-timeout", "--resume-timeout")
+    gateway = new_gateway(engines, *[word for option in timeouts for word in (option, "2")])
+    body = {"prompt": [5], "max_tokens": 45}
+    stream = stack.enter_context(gateway.http.stream("POST", "/v1/generate", json=body))
+    with gateway.http.stream("POST", "/v1/generate", json=body | {"resumable": True}) as dropped:
+        location = dropped.headers["location"]
+    sender = stack.enter_context(send(gateway, GET[:-2]))
+    assert gateway.status() == 200
+
+    gateway.signal_all(signal.SIGSTOP)
+    time.sleep(3)
+    gateway.signal_all(signal.SIGCONT)
+    time.sleep(0.1)
+
+    sender.sendall(b"\r\n")
+    assert read_reply(sender)[0] == 200
+    with gateway.http.stream("GET", location) as resumed:
+        assert Streamed.of(read_events(resumed)).ids == chain([5], 45)
+    assert Streamed.of(read_events(stream)).ids == chain([5], 45)
+    assert gateway.metric("tokenwire_failovers_total") == 0
 
 
 def test_a_signal_ends_a_gateway_that_is_still_waiting(new_engine):

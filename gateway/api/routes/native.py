@@ -9,8 +9,9 @@ import aiohttp
 from fastapi import Request, Response
 
 from gateway.api.exchange import Exchange
+from gateway.api.kept_stream import KeptStream
 from gateway.api.replies import answer
-from gateway.api.resumable import KeptStream, replica_tag
+from gateway.api.resumable import replica_tag
 from gateway.api.routing import make_router, streams
 from gateway.api.wire import STREAM_HEADERS, NativeFormat
 from gateway.engines.remote import make_session, resolve
@@ -43,7 +44,8 @@ async def generate(request: Request, body: GenerateRequest) -> None:
         logprobs=body.top_logprobs if scored else None,
         resume_from=body.resume_from,
     )
-    wire = NativeFormat(served.tokenizer, body.fields, body.top_logprobs)
+    sharing = body.n if body.stream and not body.resumable else 1
+    wire = NativeFormat(served.tokenizer, body.fields, body.top_logprobs, sharing)
     if body.resumable:
         await exchange.gateway.resumable.answer(exchange, job, wire)
     else:
@@ -65,7 +67,7 @@ async def resume_stream(request: Request, stream_id: str) -> Response | None:
         raise BadRequestError("Last-Event-ID must be the id of one of the stream's events.")
     if not (stream := await _held_here(exchange, stream_id)):
         return None
-    if stream.has_ended and int(last) == stream.count:
+    if stream.has_ended and int(last) == stream.events.count:
         return Response(status_code=204)
     await stream.read(exchange, int(last), {})
     return None
@@ -112,6 +114,7 @@ async def _relay(exchange: Exchange, url: str) -> None:
             await exchange.reply(await theirs.read(), theirs.status)
             return
         else:
+            exchange.connection.transport.is_trusted = True
             await exchange.start(200, STREAM_HEADERS)
             async for data in theirs.content.iter_any():
                 if exchange.connection.outlet.is_closed:

@@ -1,9 +1,8 @@
 import json
-import socket
-import time
 
 import pytest
 
+from tests.support.raw import UPGRADE, push, read_all, send
 from tests.support.scripted import HANG, ScriptedVllm, chain, paced
 from tests.support.servers import eventually, tokenwire
 from tests.support.sse import Streamed, generate, read_events, refusal, unread_stream
@@ -13,16 +12,6 @@ ONE = {"prompt": [5], "max_tokens": 1}
 
 def key(name):
     return {"authorization": f"Bearer {name}"}
-
-
-def send(server, data, receive_buffer=None):
-    client = socket.socket()
-    if receive_buffer:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-    client.settimeout(8)
-    client.connect(("127.0.0.1", server.port))
-    client.sendall(data)
-    return client
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +43,18 @@ def test_keys(guarded):
         assert generate(guarded, key(name), **ONE).ids == chain([5], 1)
     for headers in ({}, key("wrong"), key("# team keys"), {"authorization": "Basic env-1"}):
         refusal(guarded.http.post("/v1/generate", json=ONE, headers=headers), 401)
+
+
+def test_no_key_and_a_wrong_key_read_differently(guarded):
+    assert "needs an API key" in refusal(guarded.http.get("/v1/models"), 401).message
+    assert "not valid" in refusal(guarded.http.get("/v1/models", headers=key("x")), 401).message
+
+
+def test_no_frame_is_parsed_before_the_key_check(guarded):
+    with send(guarded, UPGRADE % 1 + b"\x89\x80\0\0\0\0" * 20_000) as client:
+        push(client, b"\x89\x80\0\0\0\0" * 200_000)
+        reply = read_all(client)
+    assert reply.startswith(b"HTTP/1.1 403") and b"\x8a\x00" not in reply
 
 
 def test_every_route_needs_a_key_but_these(guarded):
@@ -162,13 +163,6 @@ def test_a_blank_line_after_the_body_starts_no_clock(guarded):
         client.recv(1)
         client.sendall(b"\r\n")
         assert b"event: done\n" in iter(client.makefile("rb").readline, b"")
-
-
-def test_endless_headers_are_refused(gateway):
-    with send(gateway, b"GET /health HTTP/1.1\r\nx: " + b"a" * 100_000) as client:
-        time.sleep(0.1)
-        client.sendall(b"a")
-        assert client.recv(100).startswith(b"HTTP/1.1 400")
 
 
 FLOOD = {"prompt": [5], "fields": ["token_ids", "logprobs", "bytes"], "top_logprobs": 20}

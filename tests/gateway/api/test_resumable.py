@@ -1,7 +1,10 @@
+import json
+import signal
 from itertools import islice
 
 import pytest
 
+from tests.support.raw import memory_under, read_reply, send
 from tests.support.scripted import HANG, chain, chained, paced
 from tests.support.servers import eventually, free_port
 from tests.support.sse import Streamed, read_events, refusal
@@ -83,3 +86,65 @@ def test_a_wait_for_the_engine_does_not_count_as_unread(new_engine, new_gateway)
     engine.script = [1.0, 7, 1]
     gateway = new_gateway([engine], "--resume-timeout", "0.3", "--keep-alive", "0.4")
     assert Streamed.of(start_and_drop(gateway, 9, priority=1)[1]).ids == [7, 1]
+
+
+@pytest.mark.parametrize("outcome", ["ok", "cancelled"])
+def test_a_stream_is_accounted_once_when_it_ends(new_engine, new_gateway, outcome):
+    engine = new_engine()
+    engine.script = [7, 0.5, [8] * 29] if outcome == "ok" else [7, 0.5, [8] * 9, HANG]
+    gateway = new_gateway([engine], "--api-key", "k")
+    location, _ = start_and_drop(gateway, 1, {"authorization": "Bearer k"})
+    for _ in range(2):
+        with gateway.http.stream("GET", location) as response:
+            assert len(list(islice(read_events(response), 2))) == 2
+    gateway.http.delete(location)
+    eventually(lambda: '"DELETE"' in gateway.log)
+    lines = [json.loads(line) for line in gateway.log.splitlines() if line.startswith("{")]
+    (line,) = [line for line in lines if "completion_tokens" in line]
+    assert line["key"] and (line["route"], line["outcome"]) == ("/v1/generate", outcome)
+    assert line["completion_tokens"] == (30 if outcome == "ok" else 10)
+    assert gateway.metric("tokenwire_requests_total", route="/v1/generate") == 1
+
+
+def test_a_burst_of_readers_gets_pieces_and_only_eight_stay(new_engine, new_gateway, stack):
+    engine = new_engine()
+    engine.context, engine.script = 10**6, [[7] * 10] * 1200
+    gateway = new_gateway([engine])
+    location, _ = start_and_drop(gateway, 1, max_tokens=12_000, top_logprobs=20)
+    eventually(lambda: gateway.metric("tokenwire_streams") == 0, 60)
+    readers = [stack.enter_context(send(gateway, receive_buffer=1 << 16)) for _ in range(40)]
+    assert gateway.status() == 200
+    with memory_under(gateway, 30):
+        gateway.signal_all(signal.SIGSTOP)  # So that all the requests are read in one pass.
+        for reader in readers:
+            reader.sendall(f"GET {location} HTTP/1.1\r\n\r\n".encode())
+        gateway.signal_all(signal.SIGCONT)
+        whole = 0
+        for reader in readers:
+            try:
+                whole += read_reply(reader)[1].count(b'"token_id":7,') == 12_000
+            except ConnectionResetError:
+                continue
+    assert whole == 8
+
+
+@pytest.mark.parametrize("greedy", [["a"], ["a", "b", "c"]])
+def test_a_key_keeps_its_events_and_room_whatever_others_do(new_engine, new_gateway, greedy):
+    engine = new_engine()
+    keys = ",".join([*greedy, "modest"])
+    gateway = new_gateway([engine], "--api-key", keys, "--resume-bytes", "1600000")
+    modest = {"authorization": "Bearer modest"}
+    engine.script = lambda body: [7, 1.0, *[[8] * 10] * 30]
+    large = BODY | {"max_tokens": 301, "top_logprobs": 20}
+    for name in greedy * (24 // len(greedy)):
+        key = {"authorization": f"Bearer {name}"}
+        with gateway.http.stream("POST", "/v1/generate", json=large, headers=key):
+            pass
+    first, _ = start_and_drop(gateway, 1, modest, max_tokens=301)
+    eventually(lambda: gateway.metric("tokenwire_streams") == 0, 60)
+    assert refusal(gateway.http.post("/v1/generate", json=large, headers=key), 503)
+
+    engine.script = chained
+    second, _ = start_and_drop(gateway, 1, modest)
+    assert len(Streamed.of(resume(gateway, first, "0")).ids) == 301
+    assert Streamed.of(resume(gateway, second, "0")).ids == chain([5], 30)

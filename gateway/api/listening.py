@@ -1,0 +1,55 @@
+"""The listening sockets, and uvicorn set up to serve them with our connections."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from functools import partial
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from gateway.api.clients import Clients
+from gateway.api.connection import Connection
+from gateway.api.websocket import WebSocketConnection
+from gateway.errors import StartupError
+
+_BACKLOG = 8192
+
+
+class HttpServer(uvicorn.Server):
+    """uvicorn's server, which leaves signals and timeouts to us."""
+
+    def __init__(self, app: ASGIApp, clients: Clients) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=partial(Connection, clients),  # type: ignore[arg-type]
+                ws=WebSocketConnection,
+                ws_max_size=clients.settings.max_body_bytes,
+                ws_ping_timeout=clients.settings.reader_timeout,
+                ws_per_message_deflate=False,
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=_BACKLOG,
+                timeout_graceful_shutdown=2,
+            )
+        )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would stop listening at once, and readiness must still answer.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {host}:{port}: {error}") from None
