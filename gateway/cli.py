@@ -13,6 +13,7 @@ from importlib import metadata
 from pydantic import ValidationError
 
 from gateway.errors import StartupError
+from gateway.request_log import reserve_standard_output
 from gateway.settings import DEFAULT_MODEL, Settings
 
 
@@ -85,6 +86,7 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
     if vllm_arguments and settings.upstream:
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
 
+    reserve_standard_output()
     if settings.upstream:  # transformers imports torch wherever it finds it, which takes seconds.
         sys.modules["torch"] = None  # type: ignore[assignment]
     gc.set_threshold(20_000)  # Loading and serving make many objects, and few cycles.

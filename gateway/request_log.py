@@ -17,8 +17,23 @@ import msgspec
 _INTERVAL = 0.1
 _MAX_WAITING = 20_000
 
+_descriptor = 1
+
+
+def reserve_standard_output() -> None:
+    """From now on, what any library or child process prints goes to standard error."""
+    global _descriptor
+    # A standard stream that we were started without must not get a socket's number.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    _descriptor = os.dup(1)
+    os.dup2(2, 1)
+
 
 class RequestLog:
+    """Takes lines on the event loop, and drops the oldest if too many wait."""
+
     def __init__(self) -> None:
         self._lines: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING)
         self._closing = threading.Event()
@@ -40,4 +55,4 @@ class RequestLog:
             data = encode([self._lines.popleft() for _ in range(len(self._lines))])
             with contextlib.suppress(OSError):
                 while data:
-                    data = data[os.write(1, data) :]
+                    data = data[os.write(_descriptor, data) :]

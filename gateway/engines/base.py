@@ -12,7 +12,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy
@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot write. OpenAI and vLLM use the same number."""
+
+# What an engine in another process sends is checked against these as it is decoded.
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Logprob = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\Z")]
 
 
 class Sampling(msgspec.Struct, kw_only=True, gc=False):
@@ -57,8 +62,8 @@ class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Score(msgspec.Struct, array_like=True, gc=False):
-    logprob: float
-    top: list[tuple[int, float]]
+    logprob: Logprob
+    top: list[tuple[TokenId, Logprob]]
     """The likeliest ids at this position and their logprobs, best first."""
 
 
@@ -124,10 +129,10 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step gave one request. With a finish reason or a failure it is the last."""
 
     request_id: str
-    token_ids: list[int]
-    finish_reason: str | None = None
+    token_ids: list[TokenId]
+    finish_reason: FinishReason | None = None
     scores: list[Score] | None = None
-    prompt_scores: list[Score] | None = None
+    prompt_scores: list[Score] | PackedScores | None = None
     """For each prompt id but the first. It comes with the first delta."""
     failure: Failure | None = None
 

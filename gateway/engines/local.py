@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import llguidance
@@ -16,14 +17,13 @@ import torch
 import transformers
 
 from gateway.engines.base import (
-    LOWEST_LOGPROB,
     Delta,
     Engine,
     EngineRequest,
     Failure,
     Fault,
+    PackedScores,
     Sampling,
-    Score,
 )
 from gateway.model import ModelInfo
 
@@ -34,7 +34,7 @@ _MAX_RUNNING = 16  # Each holds a KV cache. The rest wait.
 
 
 class RefusedError(Exception):
-    pass
+    """The request asks for something that this engine cannot do."""
 
 
 class Weights:
@@ -69,22 +69,23 @@ class Weights:
         sampling, prompt = request.sampling, request.prompt
         sampler = _Sampler(sampling, prompt, self)
         cache = transformers.DynamicCache(config=self.network.config)
-        prompt_scores: list[Score] | None = None if sampling.prompt_logprobs is None else []
+        scored: list[tuple[Any, Any]] = []
+        width = sampling.prompt_logprobs
         for start in range(0, len(prompt), _PREFILL_CHUNK):
             end = start + _PREFILL_CHUNK
-            logits = self._forward(prompt[start:end], cache, every_row=prompt_scores is not None)
-            if prompt_scores is not None:
-                following = prompt[start + 1 : end + 1]
-                prompt_scores += _score(logits, following, sampling.prompt_logprobs or 0)
+            logits = self._forward(prompt[start:end], cache, every_row=width is not None)
+            if width is not None:
+                scored.append(_score(logits, prompt[start + 1 : end + 1], width))
             if end < len(prompt):
                 yield None
+        prompt_scores = _packed(scored) if scored else None
 
         for count in range(1, sampling.max_tokens + 1):
             token_id = sampler.choose(logits[-1])
             delta = Delta(request.id, [token_id], prompt_scores=prompt_scores)
             prompt_scores = None
             if sampling.logprobs is not None:
-                delta.scores = _score(logits[-1:], [token_id], sampling.logprobs)
+                delta.scores = list(_packed([_score(logits[-1:], [token_id], sampling.logprobs)]))
             if token_id in sampling.stop_token_ids or sampler.grammar_has_ended:
                 delta.finish_reason = "stop"
             elif count == sampling.max_tokens:
@@ -102,14 +103,17 @@ class Weights:
         return output.logits[0].float().cpu()
 
 
-def _score(logits: Any, token_ids: list[int], width: int) -> list[Score]:
+def _score(logits: Any, token_ids: list[int], width: int) -> tuple[Any, Any]:
     """From the model's own distribution, before any penalty or temperature, as in vLLM."""
-    rows = logits.log_softmax(-1).clamp(min=LOWEST_LOGPROB)
-    values, ids = rows.topk(width)
-    return [
-        Score(rows[i, token_id].item(), list(zip(ids[i].tolist(), values[i].tolist(), strict=True)))
-        for i, token_id in enumerate(token_ids)
-    ]
+    rows = logits[: len(token_ids)].log_softmax(-1)
+    actual = torch.tensor(token_ids, dtype=torch.int64)[:, None]
+    ids = torch.cat([actual, rows.topk(width).indices], dim=1)
+    return ids, rows.gather(1, ids)
+
+
+def _packed(parts: list[tuple[Any, Any]]) -> PackedScores:
+    ids, logprobs = zip(*parts, strict=True)
+    return PackedScores.of(torch.cat(ids).numpy(), torch.cat(logprobs).numpy())
 
 
 class _Sampler:
@@ -200,6 +204,8 @@ def _grammar(sampling: Sampling, weights: Weights) -> Any:
 
 
 class LocalEngine(Engine):
+    """Runs the requests in one thread, and hands each delta to the event loop."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__("local")
         self._weights = weights
@@ -233,7 +239,7 @@ class LocalEngine(Engine):
                         case request:
                             requests[request.id] = self._weights.generate(request)
                 turn = (turn + 1) % min(len(requests), _MAX_RUNNING)
-                request_id = list(requests)[turn]
+                request_id = next(islice(requests, turn, None))
                 if delta := _step(request_id, requests[request_id]):
                     if delta.finish_reason or delta.failure:
                         del requests[request_id]

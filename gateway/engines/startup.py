@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import multiprocessing
 from collections.abc import Callable, Sequence
 
 from detok import Tokenizer
-from gateway.engines import vllm_core
 from gateway.engines.base import Engine
 from gateway.engines.pool import CHECK_INTERVAL, Pool
 from gateway.engines.upstreams import Upstreams
+from gateway.engines.vllm import installed
+from gateway.engines.vllm.arguments import check_environment
+from gateway.engines.vllm.core import Core
+from gateway.engines.vllm.engine import VllmEngine
+from gateway.engines.vllm.processes import kill_children
 from gateway.errors import StartupError
 from gateway.model import ModelInfo, load_tokenizer
 from gateway.settings import DEFAULT_MODEL, Settings
@@ -47,15 +50,14 @@ async def run_engines(
 
 def kill_loading_engine() -> None:
     """End the processes of an engine that is still loading. The caller then exits at once."""
-    for child in multiprocessing.active_children():
-        child.terminate()
+    kill_children()
 
 
 async def _load(settings: Settings, vllm_arguments: Sequence[str], on_model: OnModel) -> Engine:
     model = settings.model or DEFAULT_MODEL
     kind = settings.engine
     if kind is None:
-        wants_local = settings.dtype or not await asyncio.to_thread(vllm_core.has_gpu)
+        wants_local = settings.dtype or not await asyncio.to_thread(installed.has_gpu)
         kind = "local" if wants_local else "vllm"
     if kind == "local" and vllm_arguments:
         raise StartupError(
@@ -73,10 +75,13 @@ async def _load(settings: Settings, vllm_arguments: Sequence[str], on_model: OnM
 async def _load_vllm(
     model: str, settings: Settings, arguments: Sequence[str], on_model: OnModel
 ) -> Engine:
-    vllm_core.check_version()
-    core = await asyncio.to_thread(vllm_core.Core, model, settings.tokenizer, arguments)
-    engine = vllm_core.VllmEngine(core)
+    installed.check_version()
+    check_environment(settings.api_key)
+    core = await asyncio.to_thread(Core, model, settings.tokenizer, arguments)
+    engine = VllmEngine(core, settings.stall_timeout)
     try:
+        if "generate" not in await core.client.get_supported_tasks_async():
+            raise StartupError(f"vLLM cannot generate text with {model}.")
         source, options = core.tokenizer_source, core.tokenizer_options
         on_model(core.info, await asyncio.to_thread(load_tokenizer, source, **options))
     except BaseException:

@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 
-from gateway.engines import vllm_core
+from gateway.engines.vllm import installed
 from gateway.errors import StartupError
 from tests.support.raw import GET, post, read_all, read_reply, send
 from tests.support.scripted import HANG, chain, chained, paced
@@ -150,9 +150,9 @@ def test_wrong_options_get_one_line(arguments, words):
 
 
 def test_another_vllm_version_is_pointed_to_upstream(monkeypatch):
-    monkeypatch.setattr(vllm_core.metadata, "version", lambda name: "0.37.1")
+    monkeypatch.setattr(installed.metadata, "version", lambda name: "0.37.1")
     with pytest.raises(StartupError, match=r"0\.37\.1.*--upstream"):
-        vllm_core.check_version()
+        installed.check_version()
 
 
 def test_tokens(toy_folder, toy):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.servers import MODEL, standin, tokenwire, vllm_serve
+from tests.support.servers import MODEL, QUIET, standin, tokenwire, vllm_serve
 
 
 @pytest.fixture(scope="package", params=["in process", "link", "python", "rust"])
@@ -18,3 +18,16 @@ def server(request, tmp_path_factory):
             gateway.way, gateway.engine, gateway.trace = request.param, engine, trace
             engine.ready()
             yield gateway.ready()
+
+
+@pytest.fixture(scope="module")
+def vllm_here():
+    """Lets a module run vLLM in the test's own process, on the stand-in."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (QUIET | standin()).items():
+            patch.setenv(name, value)
+        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        yield patch
+        from vllm import envs
+
+        envs.disable_envs_cache()

@@ -35,7 +35,8 @@ class ScriptedVllm:
     """`script` is a list of steps, or makes one from a request's body.
 
     A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it is,
-    or one of the words above. A script that is an int is a status to refuse with.
+    bytes to write as they are, or one of the words above. A script that is an int is a status to
+    refuse with, and one that is bytes is the whole body.
     """
 
     def __init__(self, folder, tokenizer, *, host="127.0.0.1", port=None, start=True):
@@ -61,6 +62,9 @@ class ScriptedVllm:
         self.health = 200
         self.frozen = False
         self.core_frozen = False
+        self.paused = False
+        self.probe_timeout = 20.0
+        self.tells_weights = False
         self.weights = "default"
         self.logprob = -0.5
         self.adapters = []
@@ -92,12 +96,33 @@ class ScriptedVllm:
         await web.TCPSite(self._runner, self.host, self.port, backlog=8192).start()
 
     async def _thaw(self, core=False):
-        while self.frozen or (core and self.core_frozen):
+        while self.frozen or (core and (self.core_frozen or self.paused)):
+            await asyncio.sleep(0.02)
+
+    async def _probe_core(self):
+        """Both of vLLM's front ends answer so, while their /health stays 200."""
+        try:
+            async with asyncio.timeout(self.probe_timeout):
+                await self._reach_core()
+            reason = "sleeping" if self.paused else None
+        except TimeoutError:
+            reason = "probe_timeout"
+        if reason is None:
+            return web.Response()
+        return web.json_response({"status": "not_ready", "reason": reason}, status=503)
+
+    async def _reach_core(self):
+        while self.core_frozen:
             await asyncio.sleep(0.02)
 
     async def _handle(self, request):
-        await self._thaw(core=request.path == "/health_generate")
-        if request.path.startswith("/health"):
+        await self._thaw()
+        if request.path == "/health_generate":
+            return await self._probe_core()
+        if request.path == "/weight_info" and self.tells_weights:
+            await self._reach_core()
+            return web.json_response({"weight_version": self.weights})
+        if request.path == "/health":
             status = self.health() if callable(self.health) else self.health
             if status == CUT:
                 request.transport.close()
@@ -130,6 +155,8 @@ class ScriptedVllm:
         if isinstance(steps, int):
             error = {"message": "Scripted refusal.", "code": steps}
             return web.json_response({"error": error}, status=steps)
+        if isinstance(steps, bytes):
+            return web.Response(body=steps)
         params = body["sampling_params"]
         if not body["stream"]:
             rows = [
@@ -146,6 +173,9 @@ class ScriptedVllm:
             reason = None
             if isinstance(step, float):
                 await asyncio.sleep(step)
+                continue
+            if isinstance(step, bytes):
+                await response.write(step)
                 continue
             if step == CUT:
                 request.transport.close()

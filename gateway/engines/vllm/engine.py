@@ -1,0 +1,180 @@
+"""The engine protocol on top of vLLM's core client."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+import numpy
+
+from gateway.engines.base import (
+    FAILED_ENDINGS,
+    LOWEST_LOGPROB,
+    Delta,
+    Engine,
+    EngineRequest,
+    Failure,
+    Fault,
+    PackedScores,
+    Score,
+)
+from gateway.engines.vllm.core import Core
+from gateway.engines.vllm.queue_limits import QueueLimits
+from gateway.engines.vllm.ranks import RankWatch
+from gateway.engines.vllm.sender import Sender
+from gateway.engines.vllm.shortcut import SocketShortcut
+from gateway.engines.vllm.tracing import RequestTracer
+
+
+class _Observer(Protocol):
+    """A feature that must see each step. With vLLM's default options there is none."""
+
+    def on_step(self, step: Any) -> None: ...
+
+    def on_end(self, request_id: str) -> None: ...
+
+
+class VllmEngine(Engine):
+    """Sends requests to a started core, and turns each of its steps into deltas."""
+
+    def __init__(self, core: Core, stall_timeout: float) -> None:
+        super().__init__("vllm")
+        self._core = core
+        self._scored: dict[str, int] = {}
+        """How many alternatives each request that wants scores asked for."""
+        self._stats_by_rank: dict[int, Any] = {}
+        self._sender = Sender(core, self._on_unsent)
+
+        scheduler = core.config.scheduler_config
+        limits = (scheduler.max_num_queued_reqs, scheduler.max_num_queued_tokens)
+        self._limits = None if limits == (None, None) else QueueLimits(*limits)
+        self._tracer = RequestTracer() if core.is_traced else None
+        self._observers: list[_Observer] = [o for o in (self._limits, self._tracer) if o]
+        if len(core.client.core_engines) > 1:
+            ranks = RankWatch(core.client, stall_timeout)
+            self._observers.append(ranks)
+            self._spawn(self._exit_if_a_rank_hangs(ranks))
+
+        self._shortcut = None
+        if core.config.parallel_config.data_parallel_size == 1:
+            self._shortcut = SocketShortcut(core.client, self._on_step)
+        for loop in (self._read(), *self._sender.loops()):
+            self._spawn(self._exit_if_it_fails(loop))
+
+    def stats(self) -> dict[str, float]:
+        if not self._core.has_stats:
+            return {}
+        ranks = self._stats_by_rank.values()
+        cache_usage = sum(rank.kv_cache_usage for rank in ranks)
+        return {
+            "running": sum(rank.num_running_reqs for rank in ranks),
+            "waiting": sum(rank.num_waiting_reqs + rank.num_skipped_waiting_reqs for rank in ranks),
+            "kv_cache_usage": cache_usage / len(self._core.client.core_engines),
+        }
+
+    async def wait_for_step(self) -> None:
+        """The core answers between two steps, and also while it is paused or asleep."""
+        client = self._core.client
+        await asyncio.gather(*map(client.check_health_generate_async, client.get_engine_ranks()))
+
+    async def close(self) -> None:
+        await super().close()
+        if self._shortcut:
+            self._shortcut.close()
+        self._core.client.shutdown()
+
+    def _start(self, request: EngineRequest) -> None:
+        if self._limits and (failure := self._limits.admit(request)):
+            self._sender.refuse(request.id, failure)
+            return
+        if request.sampling.logprobs is not None:
+            self._scored[request.id] = request.sampling.logprobs
+        if self._tracer:
+            self._tracer.on_start(request)
+        self._sender.add(request)
+
+    def _cancel(self, request_id: str) -> None:
+        self._forget(request_id)
+        self._sender.abort(request_id)
+
+    def _on_unsent(self, request_id: str, failure: Failure) -> None:
+        self._forget(request_id)
+        self._fail(request_id, failure)
+
+    def _forget(self, request_id: str) -> None:
+        self._scored.pop(request_id, None)
+        for observer in self._observers:
+            observer.on_end(request_id)
+
+    async def _exit_if_it_fails(self, loop: Coroutine[Any, Any, None]) -> None:
+        try:
+            await loop
+        except Exception as error:
+            self._exit(f"vLLM's engine core is gone: {error}")
+
+    async def _exit_if_a_rank_hangs(self, ranks: RankWatch) -> None:
+        """vLLM would keep giving that rank requests, and can neither drop nor restart it."""
+        self._exit(f"vLLM's data-parallel rank {await ranks.until_hung()} hung.")
+
+    async def _read(self) -> None:
+        while True:
+            self._on_step(await self._core.client.get_output_async())
+            await asyncio.sleep(0)  # Behind the engine, this loop would never yield.
+
+    def _on_step(self, step: Any) -> None:
+        self.weight_version = step.weight_version or self.weight_version
+        if step.scheduler_stats is not None:
+            self._stats_by_rank[step.engine_index] = step.scheduler_stats
+        for observer in self._observers:
+            observer.on_step(step)
+        if step.packed_logprobs is not None:
+            self._deliver(self._scored_deltas(step.outputs, step.packed_logprobs))
+        elif step.outputs:
+            self._deliver(
+                [
+                    Delta(output.request_id, output.new_token_ids)
+                    if output.finish_reason is None and output.new_prompt_logprobs_tensors is None
+                    else self._delta(output, None)
+                    for output in step.outputs
+                ]
+            )
+
+    def _scored_deltas(self, outputs: list[Any], packed: Any) -> list[Delta]:
+        # One conversion for the whole step: slicing arrays for each request costs more.
+        ids = packed.logprob_token_ids.tolist()
+        logprobs = numpy.fmax(packed.logprobs, LOWEST_LOGPROB).tolist()
+        starts = packed.cu_num_generated_tokens or range(len(outputs))
+        deltas = []
+        for output, start in zip(outputs, starts, strict=False):
+            scores = None
+            if (width := self._scored.get(output.request_id)) is not None:
+                rows = range(start, start + len(output.new_token_ids))
+                scores = [_score(ids[row], logprobs[row], width) for row in rows]
+            deltas.append(self._delta(output, scores))
+        return deltas
+
+    def _delta(self, output: Any, scores: list[Score] | None) -> Delta:
+        delta = Delta(output.request_id, output.new_token_ids, None, scores)
+        if (prompt := output.new_prompt_logprobs_tensors) is not None:
+            ids, logprobs = prompt.logprob_token_ids.numpy(), prompt.logprobs.numpy()
+            delta.prompt_scores = PackedScores.of(ids, logprobs)
+        if output.finish_reason is not None:
+            self._forget(output.request_id)
+            reason = str(output.finish_reason)
+            if output.error is not None and output.error.code == "validation_error":
+                delta.failure = Failure(Fault.REFUSED, output.error.message)
+            elif output.error is not None and output.error.retryable:  # Such as a paused core.
+                delta.failure = Failure(Fault.UNAVAILABLE, "The engine cannot take requests now.")
+            elif reason in FAILED_ENDINGS:
+                delta.failure = FAILED_ENDINGS[reason]
+            else:
+                delta.finish_reason = reason
+        return delta
+
+
+def _score(ids: list[int], logprobs: list[float], width: int) -> Score:
+    """A row holds the actual token, then the likeliest ones."""
+    if not width:
+        return Score(logprobs[0], [])
+    return Score(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))

@@ -1,0 +1,108 @@
+"""Turns our requests into the core's, with vLLM's own checks."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import struct
+import time
+from typing import Any
+
+import msgspec
+import numpy
+from msgspec.structs import replace
+
+from gateway.engines.base import EngineRequest, Failure, Fault
+from gateway.engines.vllm.core import Core
+
+log = logging.getLogger(__name__)
+
+
+class RequestConverter:
+    """Converts one request at a time, so each thread needs its own.
+
+    The choices of a prompt come in a row and differ only in their seeds. They share one check of
+    the schema and one packed copy of the prompt.
+    """
+
+    def __init__(self, core: Core) -> None:
+        from vllm import SamplingParams
+        from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+        self._core = core
+        self._params = SamplingParams
+        self._grammar = StructuredOutputsParams
+        self._tokens_input = tokens_input
+        self._delta_output = RequestOutputKind.DELTA
+        self._refusals = (VLLMClientError, ValueError, TypeError, NotImplementedError)
+        self._last: tuple[EngineRequest, Any] | None = None
+
+    def convert(self, request: EngineRequest) -> Any:
+        """vLLM's form of the request, or the `Failure` that says why it has none."""
+        if self._last is None or not _are_choices_of_one_prompt(self._last[0], request):
+            self._last = (request, self._convert(request))
+            return self._last[1]
+        if isinstance(first := self._last[1], Failure):
+            return first
+        params = copy.copy(first.sampling_params)
+        seed = request.sampling.seed
+        params.seed = None if seed == -1 else seed  # As vLLM's own constructor does.
+        return replace(
+            first,
+            request_id=request.id,
+            external_req_id=request.id,
+            sampling_params=params,
+            arrival_time=time.time(),
+        )
+
+    def _convert(self, request: EngineRequest) -> Any:
+        if reason := self._why_the_config_forbids(request):
+            return Failure(Fault.REFUSED, reason)
+        values = msgspec.structs.asdict(request.sampling)
+        traceparent = request.traceparent if self._core.is_traced else None
+        try:
+            if grammar := values["structured_outputs"]:
+                values["structured_outputs"] = self._grammar(**grammar)
+            converted = self._core.inputs.process_inputs(
+                request.id,
+                self._tokens_input(request.prompt, cache_salt=request.cache_salt),
+                # skip_clone saves a deep copy for each request.
+                self._params(
+                    **values, detokenize=False, output_kind=self._delta_output, skip_clone=True
+                ),
+                ("generate",),
+                priority=request.priority,
+                trace_headers=traceparent and {"traceparent": traceparent},
+            )
+        except self._refusals as error:
+            return Failure(Fault.REFUSED, str(error))
+        except Exception:
+            log.exception("vLLM could not prepare a request.")
+            return Failure(Fault.REFUSED, "vLLM could not prepare this request.")
+        converted.external_req_id = request.id  # Our ids are unique, so vLLM need not make its own.
+        # The client would pack the ids on the event loop, and take twice as long.
+        packed = struct.Struct(f"{len(request.prompt)}i").pack(*request.prompt)
+        converted.prompt_token_ids = numpy.frombuffer(packed, numpy.int32)
+        if grammar:
+            converted.reasoning_ended = True
+        return converted
+
+    def _why_the_config_forbids(self, request: EngineRequest) -> str | None:
+        config = self._core.config
+        if request.priority and config.scheduler_config.policy != "priority":
+            return "priority needs vLLM's --scheduling-policy priority."
+        scores_prompt = request.sampling.prompt_logprobs is not None
+        if scores_prompt and config.cache_config.kv_sharing_fast_prefill:
+            return "A prompt's logprobs would be wrong under vLLM's --kv-sharing-fast-prefill."
+        return None
+
+
+def _are_choices_of_one_prompt(first: EngineRequest, other: EngineRequest) -> bool:
+    if first.prompt != other.prompt or (first.sampling.seed is None) != (
+        other.sampling.seed is None
+    ):
+        return False
+    sampling = replace(other.sampling, seed=first.sampling.seed)
+    return first == replace(other, id=first.id, sampling=sampling)
