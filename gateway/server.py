@@ -87,25 +87,31 @@ class Server:
     async def _drain(self) -> None:
         gateway = self._gateway
         gateway.traffic.draining = True
-        await self._wait_while(
-            lambda: (
-                gateway.metrics.streams
-                or gateway.resumable.awaits_readers
-                or self._has_replies_to_deliver
-            )
-        )
+        await self._wait_for_replies()
         message = "The server shut down before the output was complete."
         gateway.traffic.end_all(UnavailableError("shutting_down", message))
         for engine in (*gateway.pool.ready, *gateway.pool.leaving):  # What came over a link.
             engine.abort_all(Failure(Fault.UNAVAILABLE, message))
         self._deadline = monotonic() + _LAST_WORDS_SECONDS
-        await self._wait_while(lambda: self._has_replies_to_deliver)
+        await self._wait_while(lambda: gateway.requests_open or gateway.clients.with_undelivered())
         if cut := gateway.clients.close_all():
             log.warning("Reset %d connections whose replies were not delivered in time.", cut)
 
-    @property
-    def _has_replies_to_deliver(self) -> bool:
-        return self._gateway.requests_open > 0 or self._gateway.clients.has_undelivered
+    async def _wait_for_replies(self) -> None:
+        gateway = self._gateway
+        await self._wait_while(
+            lambda: (
+                gateway.metrics.streams or gateway.requests_open or gateway.resumable.awaits_readers
+            )
+        )
+        # Only these, or a steady flow of refused requests would always have one in flight.
+        behind = gateway.clients.with_undelivered()
+
+        def is_delivering() -> bool:
+            behind[:] = gateway.clients.with_undelivered(behind)
+            return bool(behind or gateway.requests_open)
+
+        await self._wait_while(is_delivering)
 
     async def _wait_while(self, condition: Callable[[], object]) -> None:
         while monotonic() < self._deadline and condition():

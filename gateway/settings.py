@@ -132,7 +132,7 @@ class Settings(BaseSettings):
     resume_timeout: PositiveFloat = 60
     """Seconds that a resumable stream is kept with no reader."""
     resume_bytes: PositiveInt = 256 << 20
-    """Bytes of events kept for all resumable streams. One stream may use a sixteenth."""
+    """Bytes of events kept for all resumable streams. Each key is sure of an equal share."""
     peers: Url | None = None
     """dns+http://NAME:PORT of all replicas, so that any can reach a resumable stream's holder."""
     replica_address: str | None = None
@@ -143,7 +143,8 @@ class Settings(BaseSettings):
     conversation_timeout: PositiveInt = 3600
     """Seconds that an unused conversation is kept."""
     conversation_bytes: PositiveInt = 1 << 30
-    """Bytes of conversations kept in memory. One may use a sixteenth, in any store."""
+    """Bytes of conversations kept in memory. In any store one may use a sixteenth, and one of
+    several keys a third (of maxmemory, if Redis tells it)."""
 
     @property
     def origins(self) -> list[str]:

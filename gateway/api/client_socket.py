@@ -21,6 +21,7 @@ from gateway.api.step_queue import queue_step
 
 _MAX_WAITING_BYTES = 256 << 10
 _LINGER_SECONDS = 2
+_STUCK_SECONDS = 2
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -71,6 +72,8 @@ class ClientSocket(asyncio.Protocol):
         self.used_at = monotonic()
         self.get_extra_info = transport.get_extra_info
         self._transport = transport
+        self._socket = transport.get_extra_info("socket")
+        """Its number is -1 once it is closed."""
         self._on_lost = on_lost
         self._waiting = bytearray()
         self._has_turn = False
@@ -167,11 +170,17 @@ class ClientSocket(asyncio.Protocol):
         """Of the process's memory, in both directions."""
         return len(self._waiting) + self.speaker.held_bytes + self.get_write_buffer_size()
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the client has read nothing of what waits for it, for some seconds."""
+        return self._stuck_for > _STUCK_SECONDS
+
     def count_undelivered(self) -> int:
         """Bytes written that the client's machine has not acknowledged."""
         in_kernel = 0
-        if sys.platform == "linux" and (number := self.get_extra_info("socket").fileno()) >= 0:
-            (in_kernel,) = struct.unpack("i", fcntl.ioctl(number, termios.TIOCOUTQ, bytes(4)))
+        if sys.platform == "linux" and self._socket.fileno() >= 0:
+            answer = fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4))
+            (in_kernel,) = struct.unpack("i", answer)
         return self.get_write_buffer_size() + in_kernel
 
     # Ending
@@ -199,9 +208,9 @@ class ClientSocket(asyncio.Protocol):
 
     def abort(self) -> None:
         """Reset the connection, so that not even a reply with no framing can pass for whole."""
-        with contextlib.suppress(OSError, AttributeError):  # The socket may be gone already.
-            option = (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            self.get_extra_info("socket").setsockopt(*option)
+        if self._socket.fileno() >= 0:
+            with contextlib.suppress(OSError):  # Some systems refuse once the client has reset it.
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._stop()
         self._transport.abort()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import resource
+from collections.abc import Iterable
 from operator import attrgetter
 from time import monotonic
 
@@ -67,9 +68,10 @@ class Clients:
                     break
         budget.in_sockets = total
 
-    @property
-    def has_undelivered(self) -> bool:
-        return any(socket.is_trusted and socket.count_undelivered() for socket in self._sockets)
+    def with_undelivered(self, among: Iterable[ClientSocket] | None = None) -> list[ClientSocket]:
+        """The trusted sockets whose clients have not received all that was written."""
+        sockets = self._sockets if among is None else self._sockets.intersection(among)
+        return [socket for socket in sockets if socket.is_trusted and socket.count_undelivered()]
 
     def close_all(self) -> int:
         """Take no more connections, and close these. Returns how many replies that cuts."""
@@ -87,6 +89,8 @@ class Clients:
         if len(spare) <= self._capacity // 4:  # So few may be clients that have just arrived.
             spare += [socket for socket in self._sockets if socket.is_trusted and _is_idle(socket)]
         batch = self._capacity // 32 + 1
+        if len(spare) < 2 * batch:
+            spare = list({*spare, *(socket for socket in self._sockets if socket.is_stuck)})
         if len(spare) < 2 * batch:
             batch = (len(spare) + 1) // 2
             self._next_search = monotonic() + _SEARCH_INTERVAL

@@ -21,7 +21,7 @@ from gateway.generation.job import Update
 if TYPE_CHECKING:
     from gateway.api.resumable import ResumableStreams
 
-MAX_READERS = 8
+_MAX_READERS = 8
 _STREAM_OVERHEAD = 4096
 _PIECE_BYTES = 64 << 10
 
@@ -39,10 +39,9 @@ class KeptStream:
         self.readers: list[Reader] = []
         self.is_opening = True
         self.unread_for = 0.0
-        self.was_delivered = False
         self.has_ended = False
         self.error: ApiError | None = None
-        self._keeper = keeper
+        self.keeper = keeper
         self._request: Exchange | None = exchange
         self._opening = Opening(generation.job)
         self._generation = generation
@@ -56,7 +55,7 @@ class KeptStream:
         connection = exchange.connection
         if connection.outlet.is_closed:
             raise disconnected()
-        self._keeper.add(self)
+        self.keeper.add(self)
         connection.watcher = self
         try:
             await self._generation.start_in_turns(self)
@@ -79,7 +78,7 @@ class KeptStream:
         if after < self.events.dropped:
             raise _gone()
         exchange.connection.transport.is_trusted = True
-        if len(self.readers) >= MAX_READERS:  # The oldest is likely a connection that died unseen.
+        if len(self.readers) >= _MAX_READERS:  # The oldest is likely a connection that died unseen.
             self.readers.pop(0).exchange.connection.transport.abort()
         reader = Reader(self, exchange, after)
         self.readers.append(reader)
@@ -92,7 +91,7 @@ class KeptStream:
 
     def discard(self, error: ApiError) -> None:
         self._generation.end(error)
-        self._keeper.remove(self)
+        self.keeper.remove(self)
 
     def update(self, update: Update) -> None:
         self._add(self.wire.event(update))
@@ -114,7 +113,7 @@ class KeptStream:
 
     def tick(self, now: float) -> None:
         for reader in self.readers:
-            reader.keep_alive(now, self._keeper.settings.keep_alive)
+            reader.keep_alive(now, self.keeper.settings.keep_alive)
 
     def on_writable(self) -> None:
         return
@@ -129,7 +128,7 @@ class KeptStream:
             size = self.events.add(event)
             for reader in self.readers:
                 reader.on_writable()
-            self._keeper.grow(self, size)
+            self.keeper.grow(self, size)
 
 
 class Reader:
@@ -177,7 +176,7 @@ class Reader:
         if self._sent < events.count:
             self._wait_for_turn()
         elif self._stream.has_ended:
-            self._stream.was_delivered = True
+            self._stream.keeper.mark_delivered(self._stream)
             self._done.set_result(None)
 
     def on_disconnect(self) -> None:

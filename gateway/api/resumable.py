@@ -34,6 +34,8 @@ class KeyUsage:
 
     def __init__(self) -> None:
         self.streams: dict[str, KeptStream] = {}
+        self.delivered: dict[str, KeptStream] = {}
+        """Those sent to their end, which are kept only in case their last events were lost."""
         self.size = 0
 
 
@@ -53,7 +55,7 @@ class ResumableStreams:
 
     @property
     def awaits_readers(self) -> bool:
-        return not all(stream.was_delivered for stream in self.streams.values())
+        return any(len(usage.delivered) < len(usage.streams) for usage in self._by_owner.values())
 
     async def answer(self, exchange: Exchange, job: Job, wire: WireFormat) -> None:
         generation = await prepare_generation(exchange, job)
@@ -78,7 +80,12 @@ class ResumableStreams:
         if self.streams.pop(stream.id, None):
             usage = self._by_owner[stream.owner]
             del usage.streams[stream.id]
+            usage.delivered.pop(stream.id, None)
             self._count(usage, -stream.size)
+
+    def mark_delivered(self, stream: KeptStream) -> None:
+        if stream.id in self.streams:
+            self._by_owner[stream.owner].delivered[stream.id] = stream
 
     def grow(self, stream: KeptStream, size: int) -> None:
         """Count bytes that a stream has added, and drop old events if that passes a limit."""
@@ -113,12 +120,11 @@ class ResumableStreams:
             self._count(usage, -stream.events.drop_oldest(usage.size - target))
 
     def _forget_delivered(self, usage: KeyUsage, target: int) -> None:
-        """A stream that was sent to its end is kept only in case its last events were lost."""
         excess, spare = usage.size - target, []
-        for stream in usage.streams.values():
+        for stream in usage.delivered.values():
             if excess <= 0:
                 break
-            if stream.was_delivered and not stream.readers:
+            if not stream.readers:
                 spare.append(stream)
                 excess -= stream.size
         for stream in spare:

@@ -159,6 +159,16 @@ def test_a_websocket_cannot_pile_up_frames(gateway, frames):
         assert gateway.status() == 200
 
 
+def test_leaving_in_the_middle_of_a_large_reply_is_no_error(gateway, engine):
+    engine.script = [[7] * 10] * 400
+    body = {"prompt": [5], "max_tokens": 4000, "n": 3, "stream": False, "top_logprobs": 20}
+    before = gateway.metric("tokenwire_requests_total", outcome="disconnected")
+    with send(gateway, post(body), receive_buffer=4096) as client:
+        client.recv(1)
+    eventually(lambda: gateway.metric("tokenwire_requests_total", outcome="disconnected") > before)
+    assert "Traceback" not in gateway.log
+
+
 def test_an_upgrade_waits_for_the_reply_before_it(gateway, engine):
     engine.script = [7, 0.1, 8]
     with send(gateway, post({"prompt": [5], "max_tokens": 2}) + UPGRADE % VERSION) as client:
