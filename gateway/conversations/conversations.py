@@ -1,141 +1,141 @@
-"""One turn of a conversation, from its prompt to its record."""
+"""Reads conversations from their store, and commits turns so that it holds what clients got.
+
+A turn is stored before its client hears that it finished. If the store gives no answer, or the
+client leaves meanwhile, the turn may be stored with nobody to see it. It is then withdrawn by a
+further record, which is sent until the store takes it.
+"""
 
 from __future__ import annotations
 
-import secrets
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
 
-import msgspec
-
-from gateway.chat.chat import Chat, Prompt
-from gateway.chat.template import Context, reasoning_of, text_of
-from gateway.conversations.extending import CannotExtendError, new_part
-from gateway.conversations.matching import (
-    details_of,
-    find_cut_reply,
-    find_parent,
-    first_key,
-    keys_of,
-)
-from gateway.conversations.stores import make_store
-from gateway.conversations.turns import Tree, Turn, pack_ids, pack_logprobs
+from gateway.conversations.memory_store import MemoryStore
+from gateway.conversations.opening import OpenTurn
+from gateway.conversations.stores import Hold, Limits, Seen, Store, StoreDownError
+from gateway.conversations.turns import Tree, make_withdrawal
 from gateway.errors import ApiError
-from gateway.generation.job import Update
 from gateway.settings import Settings
 from gateway.threads import run_sized
-from schemas.messages import Message
-from schemas.openai import ChatRequest
 
-_NO_MATCH = "these messages, tools and options lead to no stored reply"
+log = logging.getLogger(__name__)
 
-
-@dataclass(slots=True)
-class OpenTurn:
-    prompt: Prompt
-    parent: str | None
-    inherited: int
-    """How many of the prompt's ids the parent's branch already holds."""
-    key: bytes
-    """The digest of the messages before the reply."""
-    prefill: Message | None
-    """The start of the reply, if the client gave it."""
-    branched_because: str | None
-    is_first: bool
-
-    def headers(self) -> dict[str, str]:
-        if self.branched_because:
-            return {
-                "x-conversation-turn": "branched",
-                "x-conversation-reason": self.branched_because,
-            }
-        return {"x-conversation-turn": "started" if self.is_first else "extended"}
-
-    def record(self, reply: Message, output: Update) -> bytes:
-        if self.prefill:
-            reply.content = text_of(self.prefill) + text_of(reply)
-            reply.reasoning = reasoning_of(self.prefill) + reasoning_of(reply)
-        turn = Turn(
-            id=secrets.token_hex(8),
-            parent=self.parent,
-            key=keys_of(self.key, [reply])[-1],
-            details=details_of(reply),
-            prompt=pack_ids(self.prompt.ids[self.inherited :]),
-            sampled=pack_ids(output.token_ids),
-            logprobs=pack_logprobs([score.logprob for score in output.scores or ()]),
-            finish_reason=output.finish_reason or "",
-        )
-        return msgspec.msgpack.encode(turn)
+_TURN_BYTES = 1024
+"""The memory that a turn takes in a tree, beside its record."""
+_RETRY_SECONDS = 0.25
+_CLOSING_SECONDS = 3
 
 
 class Conversations:
+    """All conversations of one gateway."""
+
     def __init__(self, settings: Settings) -> None:
-        self.store = make_store(settings)
-        self._max_bytes = settings.conversation_bytes // 16
+        self._limits = Limits(settings)
+        self.store = _make_store(settings.store, self._limits)
         self._answering: Counter[tuple[str, str | None]] = Counter()
         """The turns that requests in this process are going on from."""
+        self._withdrawing: dict[str, set[str]] = defaultdict(set)
+        """For each conversation, the requests whose withdrawal the store has yet to take."""
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    @asynccontextmanager
-    async def turn(
-        self,
-        name: str,
-        chat: Chat,
-        request: ChatRequest,
-        context: Context,
-        adapter: str | None,
-        size: int,
-    ) -> AsyncIterator[OpenTurn]:
-        tree = Tree(await self.store.read(name))
+    async def read(self, name: str, hold: Hold) -> tuple[Tree, Seen]:
+        withdrawn = tuple(self._withdrawing.get(name, ()))
+        records = await self.store.read(name, hold)
+        hold(len(records) * _TURN_BYTES)
+        return await run_sized(
+            len(records) * 16, lambda: (Tree(records, withdrawn), Seen.of(records))
+        )
+
+    async def open(
+        self, name: str, hold: Hold, body_size: int, place: Callable[[Tree], OpenTurn]
+    ) -> tuple[OpenTurn, Seen]:
+        """Find a turn's place, and refuse it now if its prompt alone could not be stored."""
+        tree, seen = await self.read(name, hold)
         if not tree.turns:
-            await self.store.check_room()
-        elif tree.size >= self._max_bytes:
-            message = f"The conversation has reached its limit of {self._max_bytes} bytes."
-            raise ApiError(413, "conversation_too_large", message)
-        turn = await run_sized(size, lambda: _open(tree, chat, request, context, adapter))
+            await self.store.check_room(name)
+        size = body_size + seen.count * 8 + seen.size // 64
+        turn = await run_sized(size, lambda: place(tree))
+        new_ids = len(turn.prompt.ids) - turn.inherited
+        self._limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)
+        return turn, seen
+
+    @contextmanager
+    def answering(self, name: str, turn: OpenTurn, choices: int) -> Iterator[None]:
+        """Marks a turn as branched if it is not the only one that goes on from its parent."""
         place = (name, turn.parent)
-        if not turn.branched_because and (self._answering[place] or request.n > 1):
+        if not turn.branched_because and (self._answering[place] or choices > 1):
             turn.branched_because = "several replies answer the same turn"
         self._answering[place] += 1
         try:
-            yield turn
+            yield
         finally:
             self._answering[place] -= 1
             if not self._answering[place]:
                 del self._answering[place]
 
-
-def _open(
-    tree: Tree, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
-) -> OpenTurn:
-    messages = request.messages
-    keys = keys_of(first_key(request, adapter), messages)
-    key, prefill = keys[-1], None
-    if request.continue_final_message:
-        key, prefill = keys[-2], messages[-1]
-
-    def after(parent: Turn, new: Prompt, ids: list[int]) -> OpenTurn:
-        reason = "that turn already has a reply after it" if parent.id in tree.parents else None
-        return OpenTurn(
-            Prompt(ids + new.ids, new.opened), parent.id, len(ids), key, prefill, reason, False
+    async def commit(
+        self,
+        name: str,
+        turn: OpenTurn,
+        seen: Seen,
+        records: list[bytes],
+        check_client: Callable[[], None],
+    ) -> None:
+        """If this raises, the turn does not count. `check_client` raises if the client has left."""
+        check_client()
+        self._limits.check_conversation(
+            seen.count + len(records), seen.size + sum(map(len, records))
         )
-
-    complete = messages
-    if request.continue_final_message:
-        if cut := find_cut_reply(tree, messages, keys[-1]):
-            ids = tree.ids_to(cut)
-            return after(cut, Prompt([], chat.opened_by(ids)), ids)
-        complete = messages[:-1]
-
-    reason = _NO_MATCH if tree.turns else None
-    if found := find_parent(tree, complete, keys):
-        parent, count = found
-        ids = tree.ids_to(parent)
         try:
-            return after(
-                parent, new_part(chat, messages[:count], messages[count:], context, ids[-1]), ids
-            )
-        except CannotExtendError as error:
-            reason = str(error)
-    return OpenTurn(chat.prompt(messages, context), None, 0, key, prefill, reason, True)
+            await self.store.append(name, records, seen, extends=turn.parent is not None)
+        except (StoreDownError, asyncio.CancelledError):
+            self._withdraw(name, turn.id)
+            raise
+        try:
+            check_client()
+        except ApiError:
+            self._withdraw(name, turn.id)
+            raise
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.store.close()
+
+    def _withdraw(self, name: str, request: str) -> None:
+        self._withdrawing[name].add(request)
+        task = asyncio.create_task(self._send_withdrawal(name, request))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _send_withdrawal(self, name: str, request: str) -> None:
+        record, give_up = make_withdrawal(request), monotonic() + self._limits.lifetime
+        is_taken = False
+        try:
+            while not is_taken and monotonic() < give_up:
+                try:
+                    await self.store.force(name, record)
+                    is_taken = True
+                except ApiError:
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            if not is_taken:
+                log.error("Turn %s may be stored, although its client never got it.", request)
+            self._withdrawing[name].remove(request)
+            if not self._withdrawing[name]:
+                del self._withdrawing[name]
+
+
+def _make_store(address: str, limits: Limits) -> Store:
+    if "://" not in address:
+        return MemoryStore(limits)
+    from gateway.conversations.redis_store import RedisStore  # Its library is slow to load.
+
+    return RedisStore(address, limits)

@@ -1,94 +1,115 @@
 """Finds the stored turn that a request's messages go on from.
 
-Messages are compared by what they say. Clients serialize arguments anew, trim content, add fields,
-rename calls and drop reasoning, and none of that makes it another reply.
+A turn matches if its key is that of some first messages, and if nothing on the way to it
+contradicts them: no reasoning was edited, and each tool result answers the call that it did then.
+It takes one pass over the turns, however many of them say the same.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable
-from hashlib import sha256
-from typing import Any
+from collections import defaultdict
 
-from gateway.chat.template import arguments_of, reasoning_of, text_of
+from gateway.chat.template import text_of
+from gateway.conversations.digests import (
+    MARK_BYTES,
+    NO_MARK,
+    details_of,
+    keys_of,
+    marks_of,
+    thought_of,
+)
 from gateway.conversations.turns import Tree, Turn
 from schemas.messages import Message
-from schemas.openai import ChatRequest
 
 
-def first_key(request: ChatRequest, adapter: str | None) -> bytes:
-    """The digest of what a template writes once, at the top. A change to it starts a new tree."""
-    tools = [tool.as_sent() for tool in request.tools]
-    return _digest(
-        b"", _canonical([tools, request.chat_template_kwargs, request.reasoning_effort, adapter])
-    )
+class Matches:
+    """The stored turns that agree with a request's messages."""
 
+    def __init__(self, tree: Tree, first_key: bytes, messages: list[Message]) -> None:
+        self.keys = keys_of(first_key, messages)
+        self.marks = marks_of(messages)
+        self._tree = tree
+        self._messages = messages
+        self._counts = {key: count for count, key in enumerate(self.keys)}
+        self._details: dict[int, tuple[bytes, set[bytes]]] = {}
+        self._by_count: dict[int, list[Turn]] = defaultdict(list)
+        """The matching turns, by the number of messages up to and including their reply."""
+        self._evidence: dict[str, int] = {}
+        """For each of them, how many reasonings and call ids on its path the client has too."""
+        self._compare()
 
-def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
-    """The digest of the messages so far: before any, and after each."""
-    keys = [key]
-    for message in messages:
-        text, label = text_of(message), f"{message.role} {message.name!r}"
-        if message.role == "assistant":
-            calls = [(call.function.name, arguments_of(call)) for call in message.tool_calls]
-            text, label = text.strip(), _canonical(calls)
-        keys.append(_digest(keys[-1], f"{len(label)} {label}{text}"))
-    return keys
+    def parent(self, most: int) -> tuple[Turn, int] | None:
+        """The turn that ends the longest run of at most `most` messages, and that run's length."""
+        count = max((count for count in self._by_count if count <= most), default=0)
+        return (self._likeliest(self._by_count[count]), count) if count else None
 
+    def cut_reply(self) -> Turn | None:
+        """The turn whose reply is the last message, if `max_tokens` ended it."""
+        last = self._messages[-1]
+        same = self._by_count.get(len(self._messages), ())
+        cut = [turn for turn in same if turn.finish_reason == "length"]
+        if not text_of(last).strip():  # It was cut while thinking, so that is all it says.
+            thought = details_of(last)
+            cut = [turn for turn in cut if thought and turn.details == thought]
+        return self._likeliest(cut) if cut else None
 
-def details_of(reply: Message) -> list[bytes]:
-    reasoning = reasoning_of(reply).strip()
-    return [_digest(b"", d) for d in (reasoning, *(call.id for call in reply.tool_calls)) if d]
+    def _compare(self) -> None:
+        before_reply: dict[str, int] = {}  # As `_evidence`, but without the turn's own reply.
+        for turn in self._tree.turns.values():
+            count = self._counts.get(turn.key)
+            evidence: int | None = 0
+            if turn.parent is not None:
+                # More of a cut reply stands for all of it, so the parent's part is not compared.
+                goes_on = self._counts.get(self._tree.turns[turn.parent].key) in (None, count)
+                evidence = (before_reply if goes_on else self._evidence).get(turn.parent)
+            if evidence is None or not self._has_same_marks(turn):
+                continue
+            before_reply[turn.id] = evidence
+            if count:
+                thought, details = self._details_at(count - 1)
+                if not thought or thought in turn.details:
+                    self._evidence[turn.id] = evidence + len(details.intersection(turn.details))
+                    self._by_count[count].append(turn)
 
+    def _has_same_marks(self, turn: Turn) -> bool:
+        if not turn.marks:
+            return True
+        if (end := self._counts.get(turn.asked)) is None:
+            return False
+        sent = self.marks[end - len(turn.marks) // MARK_BYTES : end]
+        return all(
+            mark == NO_MARK or turn.marks.startswith(mark, number * MARK_BYTES)
+            for number, mark in enumerate(sent)
+        )
 
-def find_parent(tree: Tree, messages: list[Message], keys: list[bytes]) -> tuple[Turn, int] | None:
-    """The turn that ends the longest matching history, and how many messages that is."""
-    by_key: dict[bytes, list[Turn]] = {}
-    for turn in tree.turns.values():
-        by_key.setdefault(turn.key, []).append(turn)
-    for count in range(len(messages), 0, -1):
-        if candidates := by_key.get(keys[count]):
-            return _likeliest(candidates, tree, messages[:count]), count
-    return None
+    def _details_at(self, index: int) -> tuple[bytes, set[bytes]]:
+        if index not in self._details:
+            reply = self._messages[index]
+            self._details[index] = (thought_of(reply), set(details_of(reply)))
+        return self._details[index]
 
+    def _likeliest(self, candidates: list[Turn]) -> Turn:
+        """Of replies that say the same, the one that the client has.
 
-def find_cut_reply(tree: Tree, messages: list[Message], key: bytes) -> Turn | None:
-    """The turn whose reply is the last message, if `max_tokens` ended it."""
-    cut = [t for t in tree.turns.values() if t.key == key and t.finish_reason == "length"]
-    if not text_of(messages[-1]).strip():  # It was cut while thinking, so that is all it says.
-        thought = details_of(messages[-1])
-        cut = [turn for turn in cut if thought and turn.details == thought]
-    return _likeliest(cut, tree, messages) if cut else None
+        Its reasoning and call ids tell. Without them it is from the request that the client made
+        or went on from last, since a retry discards the reply before it. Of that request's choices
+        it is the one after which these very messages were sent before, or the first unanswered.
+        """
+        if len(candidates) == 1:
+            return candidates[0]
+        tree = self._tree
+        last_used: dict[str, int] = {}
+        retried = set()
+        for age, turn in enumerate(tree.turns.values()):
+            last_used[turn.request] = age
+            if turn.parent is not None:
+                last_used[tree.turns[turn.parent].request] = age
+                if turn.asked == self.keys[-1]:
+                    retried.add(turn.parent)
 
+        def likelihood(turn: Turn) -> tuple[int, int, bool, bool]:
+            is_unanswered = turn.id not in tree.parents
+            evidence = self._evidence[turn.id]
+            return evidence, last_used[turn.request], turn.id in retried, is_unanswered
 
-def _likeliest(candidates: list[Turn], tree: Tree, history: list[Message]) -> Turn:
-    """Of replies that say the same: the one with the client's details, unanswered, or newest."""
-    if len(candidates) == 1:
-        return candidates[0]
-    details = {detail for message in history for detail in details_of(message)}
-
-    def fit(turn: Turn) -> tuple[int, bool]:
-        shared = sum(detail in details for step in tree.path_to(turn) for detail in step.details)
-        return shared, turn.id not in tree.parents
-
-    return max(reversed(candidates), key=fit)
-
-
-def _digest(key: bytes, text: str) -> bytes:
-    return sha256(key + text.encode()).digest()[:16]
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(_whole_floats_as_integers(value), sort_keys=True)
-
-
-def _whole_floats_as_integers(value: Any) -> Any:
-    """JavaScript writes 1.0 back as 1."""
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, dict):
-        return {key: _whole_floats_as_integers(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_whole_floats_as_integers, value))
-    return value
+        return max(candidates, key=likelihood)

@@ -1,154 +1,123 @@
-"""Where a conversation's records are kept: a list of bytes under a name, with an idle lifetime."""
+"""Where a conversation's records are kept: a list of bytes under a name, with an idle lifetime.
+
+A name starts with its owner and a colon. A list only grows, until it is deleted or expires whole.
+"""
 
 from __future__ import annotations
 
-import logging
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from gateway.errors import UnavailableError
+from gateway.errors import ApiError, UnavailableError
 from gateway.settings import Settings
 
-log = logging.getLogger(__name__)
+MAX_RECORDS = 1 << 16
+"""In one conversation. Many small records cost more time than their bytes suggest."""
+OVERHEAD = 256
+"""The bytes that a store spends around a record."""
+ROOM_FOR_NEW = 0.75
+"""New conversations stop at this part of any limit. The rest is for live ones to grow."""
+_NAMING_BYTES = 48
+"""A record's first bytes hold its id, and so tell it from any other."""
+
+Hold = Callable[[int], None]
+"""Is told of memory that is about to be used, and raises to stop the work."""
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """What a list was when it was read. If `last` is still in its place, so is all before it."""
+
+    count: int = 0
+    size: int = 0
+    last: bytes = b""
+    """The start of the last record."""
+
+    @classmethod
+    def of(cls, records: Sequence[bytes]) -> Seen:
+        last = start_of(records[-1]) if records else b""
+        return cls(len(records), sum(map(len, records)), last)
+
+
+class Limits:
+    """How much one conversation, and one API key, may keep."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.capacity = settings.conversation_bytes
+        self.conversation_bytes = settings.conversation_bytes // 16
+        self.lifetime = settings.conversation_timeout
+        self.has_several_keys = settings.has_several_keys
+
+    def key_bytes(self, capacity: int) -> int:
+        """With a third each, not even two keys can close a store to new conversations."""
+        return capacity // 3 if self.has_several_keys else capacity
+
+    def check_conversation(self, count: int, size: int) -> None:
+        if count > MAX_RECORDS or size > self.conversation_bytes:
+            raise self.too_large()
+
+    def too_large(self) -> ApiError:
+        message = (
+            f"This turn would take the conversation over its limit of {self.conversation_bytes} "
+            f"bytes or {MAX_RECORDS} replies."
+        )
+        return ApiError(413, "conversation_too_large", message)
 
 
 class Store(Protocol):
-    async def read(self, name: str) -> list[bytes]:
+    """Each method may raise `StoreDownError`."""
+
+    async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         """Also renews the lifetime."""
 
-    async def check_room(self) -> None:
+    async def check_room(self, name: str) -> None:
         """Raise if a new conversation must not start."""
 
-    async def append(self, name: str, records: list[bytes]) -> None: ...
+    async def append(self, name: str, records: list[bytes], seen: Seen, *, extends: bool) -> None:
+        """Add all of the records within the limits, or raise.
+
+        If they extend what was seen, that must still be there. After a `StoreDownError` they may
+        have been added. After any other `ApiError` they have not.
+        """
+
+    async def force(self, name: str, record: bytes) -> None:
+        """Add a record whatever the limits."""
 
     async def delete(self, name: str) -> bool: ...
 
     async def close(self) -> None: ...
 
 
-def make_store(settings: Settings) -> Store:
-    if "://" in settings.store:
-        return RedisStore(settings.store, settings.conversation_timeout)
-    return MemoryStore(settings.conversation_bytes, settings.conversation_timeout)
+class StoreDownError(UnavailableError):
+    """The store gave no answer."""
+
+    def __init__(self) -> None:
+        super().__init__("store_down", "The conversation store cannot be reached.")
 
 
-def _full() -> UnavailableError:
+def owner_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def start_of(record: bytes) -> bytes:
+    return record[:_NAMING_BYTES]
+
+
+def fixed_cost(name: str) -> int:
+    """The bytes that a store spends on a list beside its records. It may keep the name thrice."""
+    return OVERHEAD + 3 * len(name.encode())
+
+
+def store_full() -> UnavailableError:
     return UnavailableError("store_full", "The conversation store is full. Delete finished ones.")
 
 
-class MemoryStore:
-    """Takes no new conversation beyond three quarters full: the rest is for live ones to grow."""
-
-    _OVERHEAD = 256  # bytes of Python objects around a record
-
-    def __init__(self, capacity: int, lifetime: float) -> None:
-        self._capacity = capacity
-        self._lifetime = lifetime
-        self._size = 0
-        self._lists: OrderedDict[str, tuple[float, list[bytes]]] = OrderedDict()
-        """Least recently used first."""
-
-    async def read(self, name: str) -> list[bytes]:
-        self._expire()
-        return [*self._touch(name)] if name in self._lists else []
-
-    async def check_room(self) -> None:
-        if self._size >= self._capacity * 0.75:
-            raise _full()
-
-    async def append(self, name: str, records: list[bytes]) -> None:
-        if self._size + self._cost(records) > self._capacity:
-            raise _full()
-        self._touch(name).extend(records)
-        self._size += self._cost(records)
-
-    async def delete(self, name: str) -> bool:
-        self._expire()
-        return self._drop(name)
-
-    async def close(self) -> None:
-        self._lists.clear()
-
-    def _cost(self, records: list[bytes]) -> int:
-        return sum(map(len, records)) + self._OVERHEAD * len(records)
-
-    def _touch(self, name: str) -> list[bytes]:
-        _, records = self._lists.pop(name, (0.0, []))
-        self._lists[name] = (monotonic(), records)
-        return records
-
-    def _drop(self, name: str) -> bool:
-        _, records = self._lists.pop(name, (0.0, []))
-        self._size -= self._cost(records)
-        return bool(records)
-
-    def _expire(self) -> None:
-        while self._lists:
-            name, (used, _) = next(iter(self._lists.items()))
-            if monotonic() - used < self._lifetime:
-                break
-            self._drop(name)
+def share_full() -> UnavailableError:
+    message = "This key has used its share of the conversation store. Delete finished ones."
+    return UnavailableError("store_full", message)
 
 
-class RedisStore:
-    _PREFIX = "tokenwire:conversation:"
-
-    def __init__(self, url: str, lifetime: int) -> None:
-        from redis.asyncio import BlockingConnectionPool, Redis
-        from redis.asyncio.retry import Retry
-        from redis.backoff import NoBackoff
-        from redis.exceptions import ConnectionError
-
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=64,
-            timeout=3,
-            socket_timeout=3,
-            socket_connect_timeout=1,
-            # Once, for a connection from before the store restarted. A record that is written
-            # twice has one id, and so counts once.
-            retry=Retry(NoBackoff(), 1, (ConnectionError,)),
-        )
-        self._redis: Any = Redis.from_pool(pool)
-        self._lifetime = lifetime
-
-    async def read(self, name: str) -> list[bytes]:
-        key = self._PREFIX + name
-        with _translated():
-            commands = self._redis.pipeline(transaction=False)
-            records, _ = await commands.lrange(key, 0, -1).expire(key, self._lifetime).execute()
-        return list(records)
-
-    async def check_room(self) -> None:
-        with _translated():
-            memory = await self._redis.info("memory")
-        if 0 < memory.get("maxmemory", 0) * 0.75 <= memory["used_memory"]:
-            raise _full()
-
-    async def append(self, name: str, records: list[bytes]) -> None:
-        key = self._PREFIX + name
-        with _translated():
-            await self._redis.pipeline().rpush(key, *records).expire(key, self._lifetime).execute()
-
-    async def delete(self, name: str) -> bool:
-        with _translated():
-            return bool(await self._redis.delete(self._PREFIX + name))
-
-    async def close(self) -> None:
-        await self._redis.aclose()
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    from redis.exceptions import OutOfMemoryError, RedisError
-
-    try:
-        yield
-    except OutOfMemoryError:
-        raise _full() from None
-    except (RedisError, OSError) as error:
-        log.warning("The conversation store failed: %s", error)
-        raise UnavailableError("store_down", "The conversation store cannot be reached.") from None
+def gone() -> ApiError:
+    message = "The conversation was deleted, expired or lost during this turn, which is not stored."
+    return ApiError(409, "conversation_gone", message)

@@ -6,13 +6,14 @@ import runpy
 import sys
 from pathlib import Path
 
-from gateway.conversations.stores import MemoryStore
+from gateway.conversations.memory_store import MemoryStore
 
 
 async def fill(store, lists):
     for key, records in lists.items():
         name = key.removeprefix("tokenwire:conversation:")
-        await store.append(name, list(map(base64.b64decode, records)))
+        for record in records:
+            await store.force(name, base64.b64decode(record))
 
 
 if __name__ == "__main__":

@@ -1,46 +1,16 @@
 import json
-import secrets
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.conversations.turns import Tree
 from schemas.conversations import Conversation
+from tests.gateway.conversations.client import END, Client
 from tests.support.chats import TOOLS
 from tests.support.scripted import CUT, HANG
 from tests.support.servers import eventually, redis_server
 from tests.support.sse import refusal
-
-END = 3
-
-
-class Client:
-    def __init__(self, gateway, name=None, key="none"):
-        self.gateway = gateway
-        self.path = f"/conversations/{name or secrets.token_hex()}"
-        self.headers = {"authorization": f"Bearer {key}"}
-
-    def post(self, *texts, **options):
-        roles = ("user", "assistant")
-        messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
-        body = {"messages": messages} | options
-        return self.gateway.http.post(
-            f"{self.path}/v1/chat/completions", json=body, headers=self.headers
-        )
-
-    def say(self, *texts, **options):
-        response = self.post(*texts, **options)
-        assert response.status_code == 200, response.text
-        return response.headers["x-conversation-turn"]
-
-    def request(self, method):
-        return self.gateway.http.request(method, self.path, headers=self.headers)
-
-    def shape(self):
-        """How many turns each branch has."""
-        return sorted(len(b.turns) for b in Conversation(**self.request("GET").json()).branches)
 
 
 @pytest.fixture
@@ -135,8 +105,8 @@ def test_a_full_store_refuses_new_conversations_and_idle_ones_expire(new_engine,
     first.say("a")
     statuses = [Client(gateway).post("a").status_code for _ in range(40)]
     assert statuses[0] == 200 and statuses[-1] == 503
-    assert first.say("a", "up", "b" * 200) == "extended"
-    assert refusal(first.post("a", "up", "c"), 413).code == "conversation_too_large"
+    assert first.say("a", "up", "b" * 80) == "extended"
+    assert refusal(first.post("a", "up", "c" * 80), 413).code == "conversation_too_large"
     time.sleep(2.1)
     assert Client(gateway).say("a") == "started"
     refusal(first.request("GET"), 404)
@@ -169,21 +139,6 @@ def test_a_full_redis_refuses_new_conversations(new_engine, new_gateway):
     with redis_server("--maxmemory", "100kb") as redis:
         gateway = new_gateway([new_engine()], "--store", f"redis://127.0.0.1:{redis.port}")
         assert refusal(Client(gateway).post("a"), 503).code == "store_full"
-
-
-def test_a_record_of_format_1_opens():
-    record = (
-        b"\x89\xa7version\x01\xa2id\xa1a\xa6parent\xc0\xa3key\xc4\x01k\xa7details\x90"
-        b"\xa6prompt\xc4\x04\x05\x00\x00\x00\xa7sampled\xc4\x04\x00\x01\x00\x00"
-        b"\xa8logprobs\xc4\x08\x00\x00\x00\x00\x00\x00\xe0\xbf\xadfinish_reason\xa4stop"
-    )
-    tree = Tree([record])
-    assert tree.branch(*tree.leaves()) == {
-        "token_ids": [5, 256],
-        "mask": [0, 1],
-        "logprobs": [0.0, -0.5],
-        "turns": [{"start": 1, "end": 2, "finish_reason": "stop"}],
-    }
 
 
 def test_more_of_a_cut_reply_keeps_its_ids(client, engine, ids):

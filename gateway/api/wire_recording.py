@@ -1,0 +1,85 @@
+"""The chat format of a conversation's turn, which also keeps what each choice said."""
+
+from __future__ import annotations
+
+from array import array
+from io import StringIO
+from typing import Any
+
+from gateway.api.wire_openai import ChatFormat
+from gateway.chat.parsers import Call, Parser, Parts
+from gateway.conversations.opening import Sampled
+from gateway.generation.job import Update
+from schemas.messages import FunctionCall, Message, ToolCall
+
+
+class _Said:
+    """One choice so far, with no object for each token."""
+
+    __slots__ = ("calls", "content", "finish_reason", "logprobs", "reasoning", "token_ids")
+
+    def __init__(self) -> None:
+        self.token_ids = array("I")
+        self.logprobs = array("d")
+        self.content = StringIO()
+        self.reasoning = StringIO()
+        self.calls: list[Call] = []
+        self.finish_reason = ""
+
+    def sampled(self) -> Sampled:
+        message = Message(
+            role="assistant",
+            content=self.content.getvalue(),
+            reasoning=self.reasoning.getvalue(),
+            tool_calls=[
+                ToolCall(
+                    id=call.id, function=FunctionCall(name=call.name, arguments=call.arguments)
+                )
+                for call in self.calls
+            ],
+        )
+        return Sampled(message, self.token_ids, self.logprobs, self.finish_reason)
+
+
+class RecordingFormat(ChatFormat):
+    """A chat reply that also remembers what it said."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.is_plain = False
+        self._said = [_Said() for _ in self._job.requests]
+
+    def count_ids(self) -> int:
+        return sum(len(said.token_ids) for said in self._said)
+
+    def sampled(self) -> list[Sampled]:
+        """Every choice, once all have finished."""
+        return [said.sampled() for said in self._said]
+
+    def event(self, update: Update) -> bytes:
+        event = super().event(update)
+        self._remember(update)
+        return event
+
+    def _whole_choice(self, update: Update) -> dict[str, Any]:
+        choice = super()._whole_choice(update)
+        self._remember(update)
+        return choice
+
+    def _parse(self, update: Update, parser: Parser) -> Parts:
+        parts = super()._parse(update, parser)
+        said = self._said[update.index]
+        said.content.write(parts.content)
+        said.reasoning.write(parts.reasoning)
+        said.calls += parts.calls
+        return parts
+
+    def _remember(self, update: Update) -> None:
+        said = self._said[update.index]
+        said.token_ids.fromlist(update.token_ids)
+        for score in update.scores or ():
+            said.logprobs.append(score.logprob)
+        if self._parsers is None:
+            said.content.write(update.text)
+        if update.finish_reason:
+            said.finish_reason = self.finish_reason(update) or ""

@@ -1,0 +1,90 @@
+"""What is remembered of messages. Records hold these digests, so none of them may ever change.
+
+Messages are compared by what they say. Clients serialize arguments anew, trim content, add fields,
+rename calls and drop reasoning, and none of that makes it another reply.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import Any
+
+from gateway.chat.template import arguments_of, reasoning_of, text_of
+from schemas.messages import Message
+from schemas.openai import ChatRequest
+
+MARK_BYTES = 8
+NO_MARK = bytes(MARK_BYTES)
+
+
+def first_key(request: ChatRequest, adapter: str | None) -> bytes:
+    """The digest of what a template writes once, at the top. A change to it starts a new tree."""
+    tools = [tool.as_sent() for tool in request.tools]
+    return _digest(
+        b"", _canonical([tools, request.chat_template_kwargs, request.reasoning_effort, adapter])
+    )
+
+
+def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
+    """The digest of the messages so far: before any, and after each."""
+    keys = [key]
+    for message in messages:
+        text, label = text_of(message), f"{message.role} {message.name!r}"
+        if message.role == "assistant":
+            calls = [(call.function.name, arguments_of(call)) for call in message.tool_calls]
+            text, label = text.strip(), _canonical(calls)
+        keys.append(_digest(keys[-1], f"{len(label)} {label}{text}"))
+    return keys
+
+
+def thought_of(reply: Message) -> bytes:
+    """The digest of its reasoning, or nothing if it has none."""
+    reasoning = reasoning_of(reply).strip()
+    return _digest(b"", reasoning) if reasoning else b""
+
+
+def details_of(reply: Message) -> list[bytes]:
+    call_ids = [_digest(b"", call.id) for call in reply.tool_calls if call.id]
+    return [thought, *call_ids] if (thought := thought_of(reply)) else call_ids
+
+
+def marks_of(messages: Iterable[Message]) -> list[bytes]:
+    """For each message, a digest of what a client may leave out but must not change.
+
+    That is a reply's reasoning, or which call a result answers. A call is named by its place, so
+    that its id may be renamed.
+    """
+    marks = []
+    places: dict[str, str] = {}
+    for number, message in enumerate(messages):
+        mark = b""
+        if message.role == "assistant":
+            mark = thought_of(message)
+            for order, call in enumerate(message.tool_calls):
+                if call.id:
+                    places[call.id] = f"{number} {order}"
+        elif message.tool_call_id and places:
+            mark = _digest(b"", places.get(message.tool_call_id, "no call"))
+        marks.append(mark[:MARK_BYTES] or NO_MARK)
+    return marks
+
+
+def _digest(key: bytes, text: str) -> bytes:
+    return sha256(key + text.encode()).digest()[:16]
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(_whole_floats_as_integers(value), sort_keys=True)
+
+
+def _whole_floats_as_integers(value: Any) -> Any:
+    """JavaScript writes 1.0 back as 1."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        return {key: _whole_floats_as_integers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_whole_floats_as_integers, value))
+    return value

@@ -1,0 +1,118 @@
+"""Conversations in this process's memory."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from time import monotonic
+
+import msgspec
+
+from gateway.conversations.stores import (
+    OVERHEAD,
+    ROOM_FOR_NEW,
+    Hold,
+    Limits,
+    Seen,
+    fixed_cost,
+    gone,
+    owner_of,
+    share_full,
+    start_of,
+    store_full,
+)
+from gateway.pacing import take_turn
+
+
+class _List(msgspec.Struct, gc=False):
+    """It holds a tuple, which the garbage collector stops visiting and readers can share."""
+
+    records: tuple[bytes, ...] = ()
+    size: int = 0
+    cost: int = 0
+    used: float = 0.0
+
+
+class MemoryStore:
+    """A `Store` for one replica. It evicts nothing."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._key_bytes = limits.key_bytes(limits.capacity)
+        self._cost = 0
+        self._cost_by_owner: Counter[str] = Counter()
+        self._lists: OrderedDict[str, _List] = OrderedDict()
+        """Least recently used first."""
+
+    async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
+        stored = await self._find(name)
+        if stored.records:
+            self._touch(name, stored)
+        hold(stored.size)
+        return stored.records
+
+    async def check_room(self, name: str) -> None:
+        self._check_cost(name, 0, ROOM_FOR_NEW)
+
+    async def append(self, name: str, records: list[bytes], seen: Seen, *, extends: bool) -> None:
+        stored = await self._find(name)
+        count, size = len(stored.records), sum(map(len, records))
+        if extends and (
+            count < seen.count or start_of(stored.records[seen.count - 1]) != seen.last
+        ):
+            raise gone()
+        self._limits.check_conversation(count + len(records), stored.size + size)
+        self._check_cost(name, _cost_of(name, stored, records), 1)
+        self._add(name, stored, records)
+
+    async def force(self, name: str, record: bytes) -> None:
+        self._add(name, await self._find(name), [record])
+
+    async def delete(self, name: str) -> bool:
+        if exists := bool((await self._find(name)).records):
+            self._drop(name)
+        return exists
+
+    async def close(self) -> None:
+        self._lists.clear()
+
+    def _check_cost(self, name: str, more: int, part: float) -> None:
+        if self._cost + more > self._limits.capacity * part:
+            raise store_full()
+        if self._cost_by_owner[owner_of(name)] + more > self._key_bytes * part:
+            raise share_full()
+
+    def _add(self, name: str, stored: _List, records: list[bytes]) -> None:
+        cost = _cost_of(name, stored, records)
+        stored.records += tuple(records)
+        stored.size += sum(map(len, records))
+        stored.cost += cost
+        self._charge(name, cost)
+        self._touch(name, stored)
+
+    def _charge(self, name: str, cost: int) -> None:
+        self._cost += cost
+        self._cost_by_owner[owner_of(name)] += cost
+
+    def _touch(self, name: str, stored: _List) -> None:
+        stored.used = monotonic()
+        self._lists[name] = stored
+        self._lists.move_to_end(name)
+
+    def _drop(self, name: str) -> None:
+        self._charge(name, -self._lists.pop(name).cost)
+
+    async def _find(self, name: str) -> _List:
+        """First drops what has expired, which after a quiet hour may be the whole store."""
+        while self._lists:
+            oldest = next(iter(self._lists))
+            if monotonic() - self._lists[oldest].used < self._limits.lifetime:
+                break
+            self._drop(oldest)
+            await take_turn()
+        return self._lists.get(name) or _List()
+
+
+def _cost_of(name: str, stored: _List, records: list[bytes]) -> int:
+    cost = sum(map(len, records)) + OVERHEAD * len(records)
+    return cost if stored.records else cost + fixed_cost(name)

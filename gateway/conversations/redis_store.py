@@ -1,0 +1,169 @@
+"""Conversations in a Redis or Valkey that replicas share. `redis_store.lua` is the other half."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic, time
+from typing import Any
+
+import msgspec
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from gateway.conversations.stores import (
+    MAX_RECORDS,
+    OVERHEAD,
+    ROOM_FOR_NEW,
+    Hold,
+    Limits,
+    Seen,
+    StoreDownError,
+    fixed_cost,
+    gone,
+    owner_of,
+    share_full,
+    start_of,
+    store_full,
+)
+from gateway.errors import UnavailableError
+from gateway.pacing import take_turn
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "tokenwire:conversation:"
+_PATIENCE = 3
+"""Seconds that we wait for an answer."""
+_WRITE_WITHIN = 2
+"""Seconds after which Redis refuses a write: sooner than we give up, and tell the client so."""
+# After these the connection is closed, and the call is made once more on a new one. A restart
+# gives the first. A failover behind one address leaves our connections with a replica.
+_STALE = (exceptions.ConnectionError, exceptions.ReadOnlyError, exceptions.MasterDownError)
+_CLUSTER = (exceptions.ClusterCrossSlotError, exceptions.ClusterDownError, exceptions.AskError)
+
+
+class RedisStore:
+    """A `Store` in which each conversation is one Redis list."""
+
+    def __init__(self, url: str, limits: Limits) -> None:
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=64,
+            timeout=_PATIENCE,
+            socket_timeout=_PATIENCE,
+            socket_connect_timeout=1,
+            retry=Retry(NoBackoff(), 1, _STALE),
+        )
+        self._redis: Any = Redis.from_pool(pool)
+        self._script = self._redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+        self._limits = limits
+        self._maxmemory: int | None = None
+        """0 if Redis has none, or will not say. None until it is asked."""
+        self._clock_offset = time() - monotonic()
+        """Redis's clock less ours, as of its last answer. An answer's delay makes it too small."""
+
+    async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
+        records: list[bytes] = []
+        while True:
+            last = start_of(records[-1]) if records else b""
+            outcome, page = await self._run(name, "read", len(records), last)
+            if outcome == "gone":
+                return []
+            hold(sum(map(len, page)))
+            records += page
+            if outcome != "more":
+                return records
+            await take_turn()
+
+    async def check_room(self, name: str) -> None:
+        used, self._maxmemory = await self._memory()
+        if 0 < self._maxmemory * ROOM_FOR_NEW <= used:
+            raise store_full()
+        if share := await self._share():
+            outcome, _ = await self._run(name, "check_share", int(share * ROOM_FOR_NEW))
+            if outcome != "ok":
+                raise share_full()
+
+    async def append(self, name: str, records: list[bytes], seen: Seen, *, extends: bool) -> None:
+        terms = {
+            "count": seen.count,
+            "size": seen.size,
+            "extends": extends,
+            "max_count": MAX_RECORDS,
+            "max_size": self._limits.conversation_bytes,
+            "share": await self._share(),
+            "overhead": OVERHEAD,
+            "fixed_cost": fixed_cost(name),
+        }
+        arguments = [msgspec.json.encode(terms), seen.last, start_of(records[0]), *records]
+        outcome = await self._write(name, "append", *arguments)
+        refusals = {"gone": gone, "too_large": self._limits.too_large, "share_full": share_full}
+        if outcome != "ok":
+            raise refusals[outcome]()
+
+    async def force(self, name: str, record: bytes) -> None:
+        await self._run(name, "force", record)
+
+    async def delete(self, name: str) -> bool:
+        return await self._write(name, "delete") == "ok"
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _share(self) -> int:
+        """The bytes that one key may keep, or 0 if it is the only key."""
+        if not self._limits.has_several_keys:
+            return 0
+        if self._maxmemory is None:
+            _, self._maxmemory = await self._memory()
+        return self._limits.key_bytes(self._maxmemory or self._limits.capacity)
+
+    async def _memory(self) -> tuple[int, int]:
+        """What Redis uses, and what it may use. Managed ones often deny or remove `INFO`."""
+        with _translated():
+            try:
+                memory = await self._redis.info("memory")
+            except exceptions.ResponseError:
+                memory = {}
+        return memory.get("used_memory", 0), memory.get("maxmemory", 0)
+
+    async def _write(self, name: str, operation: str, *arguments: bytes) -> str:
+        """A write that reaches Redis late does nothing. If we hear of that, we send it anew."""
+        for _ in range(2):
+            deadline = int((monotonic() + self._clock_offset + _WRITE_WITHIN) * 1000)
+            outcome, _page = await self._run(name, operation, deadline, *arguments)
+            if outcome != "late":
+                return outcome
+        log.warning("The conversation store took over %d seconds to get a write.", _WRITE_WITHIN)
+        raise StoreDownError
+
+    async def _run(
+        self, name: str, operation: str, *arguments: bytes | int
+    ) -> tuple[str, list[bytes]]:
+        owner = owner_of(name)
+        keys = [_PREFIX + name, f"{_PREFIX}costs:{owner}", f"{_PREFIX}expiries:{owner}"]
+        with _translated():
+            now, outcome, *page = await self._script(
+                keys, [operation, self._limits.lifetime, *arguments]
+            )
+        self._clock_offset = now / 1000 - monotonic()
+        return outcome.decode(), page[0] if page else []
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.OutOfMemoryError:
+        raise store_full() from None
+    except (exceptions.RedisError, OSError) as error:
+        if isinstance(error, _CLUSTER) and not isinstance(error, _STALE):
+            message = "--store names a Redis in cluster mode, which is not supported."
+            log.error("%s Use one with cluster mode off.", message)
+            raise UnavailableError("store_unsupported", message) from None
+        log.warning("The conversation store failed: %s", error)
+        raise StoreDownError from None
