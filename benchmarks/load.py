@@ -53,18 +53,18 @@ class Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_body(self, data):
-        self._reply.arrivals.append(time.perf_counter())
-        self._reply.chunks.append(data)
+        self.reply.arrivals.append(time.perf_counter())
+        self.reply.chunks.append(data)
 
     def on_message_complete(self):
-        self._reply.status = self._parser.get_status_code()
+        self.reply.status = self._parser.get_status_code()
         if not self._done.done():
-            self._done.set_result(self._reply)
+            self._done.set_result(self.reply)
 
     def send(self, path, body):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
-        self._reply = Reply(time.perf_counter())
+        self.reply = Reply(time.perf_counter())
         self._done = asyncio.get_running_loop().create_future()
         self.transport.write(f"{head}content-length: {len(data)}\r\n\r\n".encode() + data)
         return self._done

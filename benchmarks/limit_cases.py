@@ -1,0 +1,150 @@
+"""The requests of `benchmarks.limits`. Each is made for a share of the limits, such as 0.1 or 1."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.texts import text
+from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
+from schemas import common
+from schemas.messages import MAX_MESSAGES, MAX_TOOLS
+
+CONTEXT = 131072
+BODY = (16 << 20) - 1000
+VALUES = MAX_VALUES - 100
+GENERATE, COMPLETIONS, CHAT = "/v1/generate", "/v1/completions", "/v1/chat/completions"
+CONVERSATION = "/conversations/limits"
+HEAD = "HTTP/1.1\r\nhost: 127.0.0.1\r\n"
+
+
+@dataclass
+class Case:
+    name: str
+    request: Callable[[float], bytes]
+    copies: int = 1
+    """How many are sent at once."""
+    setup: Callable[[float], bytes] | None = None
+    """A request to send first. Its Location stands for `{location}` in the others."""
+
+
+def post(path, **body):
+    data = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+    return f"POST {path} {HEAD}connection: close\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data
+
+
+def get(path):
+    return f"GET {path} {HEAD}connection: close\r\n\r\n".encode()
+
+
+def ids(count):
+    return [1000 + i % 40000 for i in range(int(count))]
+
+
+def repeat(unit, size):
+    """`unit` again and again, up to `size` bytes of JSON."""
+    each = len(json.dumps(unit, ensure_ascii=False).encode()) - 2
+    return unit * int(size / each)
+
+
+def said(content):
+    return [{"role": "user", "content": content}]
+
+
+def calls(count, arguments="{}"):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return [*said("Hi"), {"role": "assistant", "tool_calls": [call] * int(count)}, *said("Hi")]
+
+
+def schema(size):
+    definition = {"type": "string", "description": "x" * int(size - 100)}
+    return {"type": "json_schema", "json_schema": {"schema": definition}}
+
+
+def long_stops(share):
+    length = int(common.MAX_STOP_LENGTH * share) - 8
+    return [f"{' a' * (length // 2)}{i} a" for i in range(common.MAX_STOPS)]
+
+
+def tools(count):
+    properties = {f"p{i}": {"type": "string", "description": "Some words"} for i in range(12)}
+    function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
+    return [{"type": "function", "function": function}] * int(count)
+
+
+def scored(share):
+    return {"n": 128, "max_tokens": int(500 * share), "ignore_eos": True}
+
+
+def pipelined(share):
+    one = f"GET /nothing {HEAD}\r\n".encode()
+    return one * int(5e6 * share / len(one)) + get("/health")
+
+
+def trailers(share):
+    head = f"POST /tokenize {HEAD}connection: close\r\ntransfer-encoding: chunked\r\n\r\n0\r\n"
+    return head.encode() + b"a: b\r\n" * int(50e6 * share / 6) + b"\r\n"
+
+
+def tiny_chunks(share):
+    head = f"POST /tokenize {HEAD}connection: close\r\ntransfer-encoding: chunked\r\n\r\n"
+    return head.encode() + b"1\r\n \r\n" * int(4e6 * share) + b"0\r\n\r\n"
+
+
+ONE = {"max_tokens": 1}
+A = 253  # " a" in the benchmarks' model.
+CASES = [
+    Case("Pipelined `GET`s", pipelined),
+    Case("Chunked trailers", trailers),
+    Case("One-byte chunks", tiny_chunks),
+    Case("A body of numbers", lambda s: post(CHAT, modalities=[1] * int(s * BODY / 2))),
+    Case("Bad `logit_bias` entries", lambda s: post(
+        GENERATE, prompt="Hi", logit_bias={f"x{i}": "" for i in range(int(s * VALUES / 2))})),
+    Case("A text past the context", lambda s: post(GENERATE, prompt=repeat("a1 ", s * 10e6), **ONE)),
+    Case("Ids past the context", lambda s: post(GENERATE, prompt=ids(s * MAX_TOKEN_IDS), **ONE)),
+    Case("Full bodies, 100 at once", lambda s: post(
+        COMPLETIONS, prompt="Hi", user=repeat("a", BODY), **ONE), copies=100),
+    Case("Full context, `n` 128", lambda s: post(
+        GENERATE, prompt=ids(s * (CONTEXT - 2)), n=128, **ONE)),
+    Case("Special ids, `n` 128", lambda s: post(
+        COMPLETIONS, prompt=[2] * int(s * (CONTEXT - 2)), n=128, **ONE)),
+    Case("2,048 prompts with 256 stops", lambda s: post(
+        COMPLETIONS, prompt=[text(20)] * int(s * 2048), stop=long_stops(1), max_tokens=2)),
+    Case("1 MiB schema, `n` 128", lambda s: post(
+        GENERATE, prompt="Hi", n=128, response_format=schema(s * common.MAX_SCHEMA_BYTES), **ONE)),
+    Case("`resume_from` under long stops", lambda s: post(
+        GENERATE, prompt=[A], resume_from=[A] * int(s * 131000), stop=long_stops(1),
+        max_tokens=int(s * 131000) + 1)),
+    Case("`echo`, `n` 128, streamed", lambda s: post(
+        COMPLETIONS, prompt=ids(s * (CONTEXT - 2)), n=128, echo=True, return_token_ids=True,
+        stream=True, **ONE)),
+    Case("`echo` with 20 logprobs", lambda s: post(
+        COMPLETIONS, prompt=ids(s * 99000), echo=True, logprobs=20, **ONE)),
+    Case("`echo` with a logprob, `n` 128", lambda s: post(
+        COMPLETIONS, prompt=ids(s * 8190), n=128, echo=True, logprobs=1, **ONE)),
+    Case("Chat logprobs, `n` 128, collected", lambda s: post(
+        CHAT, messages=said("Hi"), logprobs=True, top_logprobs=20, **scored(s))),
+    Case("Empty text parts", lambda s: post(
+        CHAT, messages=said([{"type": "text", "text": ""}] * int(s * VALUES / 5)), **ONE)),
+    Case("Tool calls", lambda s: post(CHAT, messages=calls(s * VALUES / 7), **ONE)),
+    Case("Arguments full of values", lambda s: post(
+        CHAT, messages=calls(1, json.dumps({"a": [1] * int(s * BODY / 3)})), **ONE)),
+    Case("Messages and tools", lambda s: post(
+        CHAT, messages=said("Hi") * int(s * MAX_MESSAGES), tools=tools(s * MAX_TOOLS), **ONE)),
+    Case("A message of markers", lambda s: post(
+        CHAT, messages=said(repeat("<|im_end|>철<", s * BODY)), **ONE)),
+    Case("4 KB chats, 1,000 at once", lambda s: post(CHAT, messages=calls(80), **ONE), copies=1000),
+    Case("A conversation's turn, `n` 128", lambda s: post(
+        CONVERSATION + CHAT, messages=said(text(int(s * 100_000))), n=128, **ONE)),
+    Case("Its export, 4 at once", lambda s: get(CONVERSATION), copies=4, setup=lambda s: post(
+        CONVERSATION + CHAT, messages=said(text(int(s * 100_000))), n=128, **ONE)),
+    Case("A resumable stream, read 200 times at once", lambda s: get("{location}"), copies=200,
+        setup=lambda s: post(
+            GENERATE, prompt="Hi", resumable=True, top_logprobs=20, **scored(s / 5))),
+    Case("`/tokenize`, with `token_strs`", lambda s: post(
+        "/tokenize", prompt=repeat("a1 ", s * BODY), return_token_strs=True)),
+    Case("`/tokenize`, with a byte that has no id", lambda s: post(
+        "/tokenize", prompt="\x04" + repeat("a1 ", s * BODY), count_only=True)),
+    Case("`/tokenize`, one word", lambda s: post("/tokenize", prompt=repeat("ab", s * BODY))),
+    Case("`/detokenize`, 4 at once", lambda s: post(
+        "/detokenize", tokens=ids(s * MAX_TOKEN_IDS)), copies=4),
+]  # fmt: skip
