@@ -11,6 +11,7 @@ from schemas.messages import MAX_MESSAGES, MAX_TOOLS
 
 CONTEXT = 131072
 BODY = (16 << 20) - 1000
+TEXT = 4 << 20
 VALUES = MAX_VALUES - 100
 GENERATE, COMPLETIONS, CHAT = "/v1/generate", "/v1/completions", "/v1/chat/completions"
 CONVERSATION = "/conversations/limits"
@@ -29,7 +30,10 @@ class Case:
 
 def post(path, **body):
     data = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
-    return f"POST {path} {HEAD}connection: close\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data
+    return (
+        f"POST {path} {HEAD}connection: close\r\ncontent-length: {len(data)}\r\n\r\n".encode()
+        + data
+    )
 
 
 def get(path):
@@ -66,7 +70,7 @@ def long_stops(share):
 
 
 def tools(count):
-    properties = {f"p{i}": {"type": "string", "description": "Some words"} for i in range(12)}
+    properties = {f"p{i}": {"type": "string", "description": "Some words"} for i in range(10)}
     function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
     return [{"type": "function", "function": function}] * int(count)
 
@@ -99,7 +103,8 @@ CASES = [
     Case("A body of numbers", lambda s: post(CHAT, modalities=[1] * int(s * BODY / 2))),
     Case("Bad `logit_bias` entries", lambda s: post(
         GENERATE, prompt="Hi", logit_bias={f"x{i}": "" for i in range(int(s * VALUES / 2))})),
-    Case("A text past the context", lambda s: post(GENERATE, prompt=repeat("a1 ", s * 10e6), **ONE)),
+    Case("A text past the context", lambda s: post(
+        GENERATE, prompt=repeat("a1 ", s * TEXT), **ONE)),
     Case("Ids past the context", lambda s: post(GENERATE, prompt=ids(s * MAX_TOKEN_IDS), **ONE)),
     Case("Full bodies, 100 at once", lambda s: post(
         COMPLETIONS, prompt="Hi", user=repeat("a", BODY), **ONE), copies=100),
@@ -141,10 +146,10 @@ CASES = [
         setup=lambda s: post(
             GENERATE, prompt="Hi", resumable=True, top_logprobs=20, **scored(s / 5))),
     Case("`/tokenize`, with `token_strs`", lambda s: post(
-        "/tokenize", prompt=repeat("a1 ", s * BODY), return_token_strs=True)),
+        "/tokenize", prompt=repeat("a1 ", s * TEXT), return_token_strs=True)),
     Case("`/tokenize`, with a byte that has no id", lambda s: post(
-        "/tokenize", prompt="\x04" + repeat("a1 ", s * BODY), count_only=True)),
-    Case("`/tokenize`, one word", lambda s: post("/tokenize", prompt=repeat("ab", s * BODY))),
+        "/tokenize", prompt="\x04" + repeat("a1 ", s * (1 << 20) - 1), count_only=True)),
+    Case("`/tokenize`, one word", lambda s: post("/tokenize", prompt=repeat("ab", s * TEXT))),
     Case("`/detokenize`, 4 at once", lambda s: post(
         "/detokenize", tokens=ids(s * MAX_TOKEN_IDS)), copies=4),
 ]  # fmt: skip

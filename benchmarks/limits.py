@@ -59,7 +59,11 @@ async def send(port, request):
         while data := await reader.read(1 << 20):
             head, tail, size = (head + data[:2000])[:2000], (tail + data)[-400:], size + len(data)
     status = head[9:12].decode() or "closed"
-    return status + (", then an error" if status == "200" and b'"error"' in tail else ""), head, size
+    return (
+        status + (", then an error" if status == "200" and b'"error"' in tail else ""),
+        head,
+        size,
+    )
 
 
 async def run_case(port, case, share):

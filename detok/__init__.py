@@ -6,8 +6,9 @@
 ['', '', '철']
 """
 
+from detok.encoders import TextTooLongError
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError
 from detok.tokenizer import Tokenizer
 
-__all__ = ["Stream", "Tokenizer", "UnsupportedTokenizerError"]
+__all__ = ["Stream", "TextTooLongError", "Tokenizer", "UnsupportedTokenizerError"]

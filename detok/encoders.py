@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -24,6 +25,25 @@ PROBES = (
 _SEGMENT_CACHE_BYTES = 16 << 20
 
 
+class TextTooLongError(ValueError):
+    """The text is over a limit that `Tokenizer.limit_texts` has set."""
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(f"A text to encode may have at most {max_bytes} bytes.")
+        self.max_bytes = max_bytes
+
+
+class TextLimit:
+    """The most UTF-8 bytes to encode at once. At first there is no limit."""
+
+    max_bytes = sys.maxsize
+
+    def check(self, text: str) -> None:
+        limit = self.max_bytes
+        if 4 * len(text) > limit and (len(text) > limit or len(text.encode()) > limit):
+            raise TextTooLongError(limit)
+
+
 class Encoding(Protocol):
     @property
     def ids(self) -> list[int]: ...
@@ -43,7 +63,8 @@ class ReferenceEncoder:
 
     _ANCHOR = f"\U0010ffff{secrets.token_hex(16)}"  # No text can hold it.
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, limit: TextLimit) -> None:
+        self._limit = limit
         self._backend = backend
         # The same model, shared and not copied, with one added token to stand before the text:
         # some pre-tokenizers put a space at the very start of their input.
@@ -56,12 +77,14 @@ class ReferenceEncoder:
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        self._limit.check(text)
         encodings: list[Encoding] = self._backend.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
         return encodings[0]
 
     def encode_plain(self, text: str) -> list[int]:
+        self._limit.check(text)
         (encoding,) = self._plain.encode_batch_fast([self._ANCHOR + text], add_special_tokens=False)
         ids: list[int] = encoding.ids
         return ids[1:]

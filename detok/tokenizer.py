@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from detok.encoders import Encoder, ReferenceEncoder, fastest_equal
+from detok.encoders import Encoder, ReferenceEncoder, TextLimit, fastest_equal
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError, View, build_table
 
@@ -50,7 +50,8 @@ class Tokenizer:
         self._views = {frozenset[int](): self._whole.skipping_all_but(frozenset())}
         self.byte_ids = {data[0]: i for i, data in enumerate(table.data) if len(data) == 1}
         """An id for each byte value that has a token to itself."""
-        self._encoder: Encoder = ReferenceEncoder(backend)
+        self._limit, self._slow_limit = TextLimit(), TextLimit()
+        self._encoder: Encoder = ReferenceEncoder(backend, self._slow_limit)
         if speed_up:
             self.speed_up()
 
@@ -76,16 +77,26 @@ class Tokenizer:
             has_every_byte = self.byte_ids.keys() >= _UTF8_BYTES
             self._encoder = fastest_equal(self._encoder, list(self.added_tokens), has_every_byte)
 
+    def limit_texts(self, *, max_bytes: int, max_slow_bytes: int) -> None:
+        """Raise `TextTooLongError` for longer texts, as encoding takes many times their memory.
+
+        `max_slow_bytes` is for a text that needs the tokenizers library, which takes the most.
+        """
+        self._limit.max_bytes, self._slow_limit.max_bytes = max_bytes, max_slow_bytes
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids that transformers gives. A special token spelled in `text` becomes its id."""
+        self._limit.check(text)
         return self._encoder.encode(text, add_special_tokens).ids
 
     def encode_plain(self, text: str) -> list[int]:
         """Encode text from between two added tokens, taking no part of it for an added token."""
+        self._limit.check(text)
         return self._encoder.encode_plain(text)
 
     def count(self, text: str, *, add_special_tokens: bool = True) -> int:
         """`len(encode(text))`, without building tokens or offsets."""
+        self._limit.check(text)
         return len(self._encoder.encode(text, add_special_tokens))
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from time import monotonic
+from time import monotonic, sleep
 from typing import Generic, TypeVar
 
 from gateway.errors import BadRequestError
@@ -119,6 +119,15 @@ class _Run(Generic[T]):
 
 def _take_pending_exception() -> None:
     """Python raises a thread's pending exception as a call starts. The pool must never get it."""
+
+
+def let_the_loop_run() -> None:
+    """For a thread to call between two long calls into C.
+
+    The loop gives up the GIL in each pass, and needs a few passes to serve a request. Without this
+    pause it would wait for both calls.
+    """
+    sleep(0.003)
 
 
 async def run_in_thread(work: Callable[[], T]) -> T:

@@ -13,7 +13,7 @@ from gateway.api.exchange import Exchange
 from gateway.errors import BadRequestError, quoted
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES, count_values, too_many_values
 from gateway.pacing import take_turn
-from gateway.threads import run_sized
+from gateway.threads import let_the_loop_run, run_sized
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -22,14 +22,13 @@ _ON_LOOP_BYTES = 64 << 10
 _TOKEN_ID_FIELDS = ("prompt", "resume_from", "tokens")
 _BYTES_PER_VALUE = 36
 _BYTES_PER_COMPOUND = 200
-_WIDE_TEXT_BYTES = 1 << 20
+_HUGE_BYTES = 1 << 20
 
 
 async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     body = await exchange.read_body()
     if len(body) <= _ON_LOOP_BYTES:
         exchange.hold(_BYTES_PER_VALUE * body.count(b","))
-        await take_turn()
         return validate(schema, _parse(body))
 
     count = await run_sized(len(body), lambda: count_values(body))
@@ -41,17 +40,22 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
         )
         raise BadRequestError(message, None, "too_many_values")
     exchange.hold(_BYTES_PER_VALUE * count.total + _BYTES_PER_COMPOUND * count.compound)
-    if len(body) > _WIDE_TEXT_BYTES:  # One emoji makes Python keep 4 bytes for each letter.
-        exchange.hold(3 * len(body))
+    is_huge = len(body) > _HUGE_BYTES
+    if is_huge and (b"\\u" in body or not body.isascii()):
+        exchange.hold(3 * len(body))  # One emoji makes Python keep 4 bytes for each letter.
 
     def parse() -> Body:
         value = _parse(body)
         id_fields = [value.get(name) for name in _TOKEN_ID_FIELDS if name in schema.model_fields]
         if count.total - sum(map(_count_ids, id_fields)) > MAX_VALUES:
             raise too_many_values("A body")
+        if is_huge:
+            let_the_loop_run()
         return validate(schema, value)
 
-    return await run_sized(len(body), parse)
+    parsed = await run_sized(len(body), parse)
+    await take_turn()
+    return parsed
 
 
 def _parse(body: bytes) -> dict[str, Any]:

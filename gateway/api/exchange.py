@@ -17,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gateway.api import outlet
 from gateway.api.connection import SCOPE_KEY, Connection
 from gateway.errors import ApiError
+from gateway.pacing import take_turn
 from schemas.link import TRACEPARENT
 
 if TYPE_CHECKING:
@@ -130,6 +131,7 @@ class Exchange:
         while max(declared, received) <= limit:
             if not has_more:
                 self.body_size = received
+                await take_turn()
                 return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
             message = await self._receive()
             if message["type"] == "http.disconnect":

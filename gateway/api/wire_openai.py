@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from gateway.api.wire import bytes_of
 from gateway.chat.parsers import Call, Parser, Parts
 from gateway.engines.base import Score
 from gateway.errors import ApiError, EngineFailedError
-from gateway.generation.job import Job, Update
+from gateway.generation.job import Job, Scores, Update
 from schemas.openai import ChatRequest, CompletionRequest, OpenAIRequest
 
 
@@ -201,13 +201,13 @@ class CompletionFormat(OpenAIFormat):
     def _logprobs(
         self,
         ids: list[int],
-        prompt_scores: Collection[Score] | None,
-        scores: Collection[Score],
+        prompt_scores: Scores | None,
+        scores: Scores,
         offsets: Iterable[int],
     ) -> dict[str, Any]:
         unscored = [] if prompt_scores is None else [None]  # Nothing predicts a prompt's first id.
-        parts: list[Collection[Score | None]] = [unscored, prompt_scores or (), scores]
-        if sum(map(len, parts)) != len(ids):
+        parts: list[Iterable[Score | None]] = [unscored, prompt_scores or (), scores]
+        if len(unscored) + len(prompt_scores or ()) + len(scores) != len(ids):
             raise EngineFailedError("The engine left out logprobs.")
         columns = {
             "tokens": map(self._name, ids),

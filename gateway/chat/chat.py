@@ -101,7 +101,8 @@ class Chat:
     def encode(self, rendered: str) -> Prompt:
         self._planner.check_letters(len(rendered), "messages")
         opened = self.format.opened_by(rendered) if self.format else ""
-        return Prompt(self.template.markers.encode(rendered), opened)
+        with self._planner.refusing_long_text("messages"):
+            return Prompt(self.template.markers.encode(rendered), opened)
 
     def opened_by(self, ids: list[int]) -> str:
         """`Prompt.opened`, for a prompt that was never text."""

@@ -238,7 +238,7 @@ class Choice:
         try:
             failovers[self._source.recover(failure, self._on_delta)] += 1
         except ApiError:
-            failovers["failed"] += failure.fault is not Fault.REFUSED
+            failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise
         self._replaying = self._source.to_replay > 0
         self._submitted_after = self._last_step

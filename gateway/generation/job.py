@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -40,16 +40,24 @@ class Job:
     """The logprobs of prompt ids and of their alternatives, over all the choices."""
 
 
+class Scores(Protocol):
+    """A list of scores, or a more compact form of one."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Score]: ...
+
+
 class Update(msgspec.Struct, gc=False):
     """What one choice gained in one step, or in several."""
 
     index: int
     token_ids: list[int]
     text: str
-    scores: Collection[Score] | None = None
+    scores: Scores | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    prompt_scores: list[Score] | None = None
+    prompt_scores: Scores | None = None
 
 
 class Lane(Protocol):
@@ -77,7 +85,7 @@ _encode_scores = msgspec.msgpack.Encoder().encode
 _decode_scores = msgspec.msgpack.Decoder(list[Score]).decode
 
 
-class _ScoreBlocks(Collection[Score]):
+class _ScoreBlocks:
     """Scores as bytes. As objects they take ten times the memory, and long to free."""
 
     __slots__ = ("_blocks", "_length", "_newest")
@@ -87,7 +95,7 @@ class _ScoreBlocks(Collection[Score]):
         self._newest: list[Score] = []
         self._length = 0
 
-    def extend(self, scores: Collection[Score]) -> None:
+    def extend(self, scores: Scores) -> None:
         self._length += len(scores)
         self._newest += scores
         if len(self._newest) >= _BLOCK_SCORES:
@@ -101,9 +109,6 @@ class _ScoreBlocks(Collection[Score]):
         for block in self._blocks:
             yield from _decode_scores(block)
         yield from self._newest
-
-    def __contains__(self, score: object) -> bool:
-        return any(score == kept for kept in self)
 
 
 class _Merged:

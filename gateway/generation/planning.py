@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from detok import Tokenizer
+from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling
 from gateway.engines.pool import Pool
 from gateway.errors import ApiError, BadRequestError, quoted
@@ -26,6 +27,10 @@ from schemas.common import (
 )
 
 _BYTES_PER_SENT_ID = 7
+_TEXT_BYTES = 4 << 20
+_SLOW_TEXT_BYTES = 1 << 20
+_TEXT_BYTES_PER_TOKEN = 8
+"""Twice what ordinary text has, so that a long context can always be filled."""
 
 
 def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:
@@ -49,6 +54,11 @@ class Planner:
         self._tokenizer = tokenizer
         self._pool = pool
         self._max_choices = min(max_choices, MAX_CHOICES)
+        fits_context = _TEXT_BYTES_PER_TOKEN * info.context_length
+        tokenizer.limit_texts(
+            max_bytes=max(fits_context, _TEXT_BYTES),
+            max_slow_bytes=max(fits_context, _SLOW_TEXT_BYTES),
+        )
         self.eos_ids = frozenset(i for i in (tokenizer.eos_id, *info.eos_ids) if i is not None)
 
     def adapter_for(self, model: str | None) -> str | None:
@@ -65,14 +75,23 @@ class Planner:
         if letters > self._info.context_length * self._tokenizer.longest_token_bytes:
             raise self._too_long(f"{letters} characters", param)
 
+    @contextmanager
+    def refusing_long_text(self, param: str) -> Iterator[None]:
+        """Around the encoding of a prompt. Agents shorten their history on this error's code."""
+        try:
+            yield
+        except TextTooLongError as error:
+            raise self._too_long(f"more than {error.max_bytes} bytes", param) from None
+
     async def encode(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
             return prompt
         self.check_letters(len(prompt), "prompt")
         tokenizer = self._tokenizer
-        ids = await run_sized(
-            len(prompt), lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        )
+        with self.refusing_long_text("prompt"):
+            ids = await run_sized(
+                len(prompt), lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            )
         if len(ids) > self._info.context_length:  # At once, as more prompts may follow.
             raise self._too_long(f"{len(ids)} tokens", "prompt")
         if ids[:2] == [tokenizer.bos_id] * 2 and add_special_tokens and tokenizer.count(""):

@@ -7,13 +7,13 @@ from typing import Any
 
 from fastapi import Request
 
-from detok import Stream
+from detok import Stream, TextTooLongError
 from gateway.api.exchange import Exchange
 from gateway.api.pieces import LongValues, send_json
 from gateway.api.routing import make_router
 from gateway.api.wire_openai import token_name
 from gateway.chat.template import check_arguments
-from gateway.errors import ApiError, quoted
+from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.threads import run_sized
 from schemas.tokenizer import (
     DetokenizeReply,
@@ -80,7 +80,11 @@ async def tokenize(request: Request, body: TokenizeRequest) -> None:
             ids = tokenizer.encode(text, add_special_tokens=special)
         return len(ids), ids
 
-    count, ids = await run_sized(exchange.body_size, encode)
+    try:
+        count, ids = await run_sized(exchange.body_size, encode)
+    except TextTooLongError as error:
+        param = "messages" if body.messages else "prompt"
+        raise BadRequestError(f"{error} Send it in parts.", param, "text_too_long") from None
     exchange.hold(_BYTES_PER_ID * len(ids))
     long_values = LongValues()
     reply: dict[str, Any] = {"count": count, "max_model_len": served.info.context_length}

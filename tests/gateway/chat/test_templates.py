@@ -87,3 +87,12 @@ def test_a_history_may_have_parallel_calls(family, chat):
     second = {"id": "bbcdefghi", "type": "function", "function": {"name": "other", "arguments": {}}}
     messages[2]["tool_calls"].append(second)
     assert "other" in chat.tokenizer.decode(prompt(chat, messages)) or family == "smollm2"
+
+
+def test_a_marker_is_found_wherever_a_long_text_is_sliced(chat):
+    marker = chat.tokenizer.token_bytes(chat.template.end_of_turn).decode()
+    for before in range(65536 - len(marker), 65537, 3):
+        text = ("ab " * 22000)[:before] + marker
+        assert chat.template.end_of_turn not in chat.template.markers.encode(
+            chat.template.markers.escape(text)
+        )
