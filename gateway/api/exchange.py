@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import codecs
 import random
 import re
@@ -114,16 +113,6 @@ class Exchange:
             self._held = 0
 
     async def read_body(self) -> bytes:
-        if not self.connection.is_reading:  # Usually it came with the headers, and needs no timer.
-            return await self._receive_body()
-        seconds = self.gateway.settings.request_timeout
-        try:
-            return await asyncio.wait_for(self._receive_body(), seconds)
-        except TimeoutError:
-            reason = f"The body did not arrive within {seconds:g} seconds."
-            raise ApiError(408, "request_timeout", reason) from None
-
-    async def _receive_body(self) -> bytes:
         limit = self.gateway.settings.max_body_bytes
         declared = int(self.headers.get(b"content-length", 0))
         chunks: list[bytes] = []

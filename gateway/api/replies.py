@@ -48,21 +48,6 @@ async def answer(
     await reply.run(headers)
 
 
-def make_generation(exchange: Exchange, job: Job) -> Generation:
-    gateway = exchange.gateway
-    _pass_on_request(exchange, job)
-    return Generation(
-        job, gateway.served.tokenizer, gateway.traffic, exchange.owner, exchange.arrived
-    )
-
-
-def _pass_on_request(exchange: Exchange, job: Job) -> None:
-    traceparent = exchange.traceparent
-    salt = exchange.gateway.cache_salt(exchange.owner, job.requests[0].cache_salt)
-    for request in job.requests:
-        request.traceparent, request.cache_salt = traceparent, salt
-
-
 async def prepare_generation(exchange: Exchange, job: Job) -> Generation:
     gateway = exchange.gateway
     exchange.hold(
@@ -70,7 +55,10 @@ async def prepare_generation(exchange: Exchange, job: Job) -> Generation:
         + _BYTES_PER_PROMPT_SCORE * job.prompt_score_count
         + max(job.engine_bytes - _UNCOUNTED_ENGINE_BYTES, 0)
     )
-    _pass_on_request(exchange, job)
+    traceparent = exchange.traceparent
+    salt = gateway.cache_salt(exchange.owner, job.requests[0].cache_salt)
+    for request in job.requests:
+        request.traceparent, request.cache_salt = traceparent, salt
     tokenizer = gateway.served.tokenizer
     # A choice decodes `resume_from`, and reads its prompt back to the last ordinary token.
     return await run_sized(

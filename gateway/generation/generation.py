@@ -40,27 +40,16 @@ class Generation:
         self._open = 0
         self._choices = [Choice(self, index, tokenizer) for index in range(len(job.requests))]
 
-    def start(self, sink: Sink) -> None:
-        self._admit(sink)
-        try:
-            for choice in self._choices:
-                choice.start(sink)
-        except ApiError as error:
-            self.end(error)
-
-    def _admit(self, sink: Sink) -> None:
-        self.traffic.admit(self._owner, len(self._choices))
-        self.traffic.active.add(self)
-        self.traffic.metrics.prompt_tokens += self.job.prompt_tokens
-        self.sink = sink
-        self._open = len(self._choices)
-
     async def start_in_turns(self, sink: Sink) -> None:
         """Raises if the job is not admitted. From then on, errors go to the sink.
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
-        self._admit(sink)
+        self.traffic.admit(self._owner, len(self._choices))
+        self.traffic.active.add(self)
+        self.traffic.metrics.prompt_tokens += self.job.prompt_tokens
+        self.sink = sink
+        self._open = len(self._choices)
         seconds = _SUBMIT_SECONDS + _SUBMIT_SECONDS_PER_BYTE * self.job.engine_bytes / self._open
         try:
             for position, choice in enumerate(self._choices):

@@ -72,7 +72,7 @@ def test_an_unknown_pipeline_is_refused_by_name(toy_folder, decoder, name):
 
 
 def test_public_names():
-    assert detok.__all__ == ["Stream", "Tokenizer", "UnsupportedTokenizerError"]
+    assert detok.__all__ == ["Stream", "TextTooLongError", "Tokenizer", "UnsupportedTokenizerError"]
 
 
 @pytest.mark.parametrize(
