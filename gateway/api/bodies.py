@@ -19,6 +19,8 @@ Body = TypeVar("Body", bound=BaseModel)
 
 _ON_LOOP_BYTES = 64 << 10
 """A body of this size cannot hold too many values, and parses within milliseconds."""
+_WORK_PER_OBJECT = 100
+"""4 KB of empty messages keep Gemma's template busy for a tenth of a second."""
 _TOKEN_ID_FIELDS = ("prompt", "resume_from", "tokens")
 _BYTES_PER_VALUE = 36
 _BYTES_PER_COMPOUND = 200
@@ -29,6 +31,7 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     body = await exchange.read_body()
     if len(body) <= _ON_LOOP_BYTES:
         exchange.hold(_BYTES_PER_VALUE * body.count(b","))
+        exchange.body_size += _WORK_PER_OBJECT * body.count(b"{")
         return validate(schema, _parse(body))
 
     count = await run_sized(len(body), lambda: count_values(body))

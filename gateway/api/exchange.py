@@ -76,6 +76,7 @@ class Exchange:
         self.owner = ""
         """Stands for the API key."""
         self.body_size = 0
+        """How much work the body is, in bytes of plain text. `run_sized` goes by it."""
         self.status = 0
         self.outcome = "ok"
         self.usage: dict[str, int] = {}
