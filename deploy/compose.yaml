@@ -8,7 +8,9 @@ services:
     environment:
       TOKENWIRE_API_KEY: ${API_KEY:?Set API_KEY to the key that clients will send}
       TOKENWIRE_UPSTREAM_API_KEY: ${API_KEY}
+      TOKENWIRE_METRICS_PORT: "9090"
       HF_TOKEN: ${HF_TOKEN:-}
+    # Metrics need no key on their own port, so it is open only to the other services.
     ports: ["127.0.0.1:8080:8080"]
     read_only: true
     tmpfs: [/tmp]
@@ -22,6 +24,7 @@ services:
     command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
     environment:
       TOKENWIRE_API_KEY: ${API_KEY}
+      TOKENWIRE_METRICS_PORT: "9090"
       HF_TOKEN: ${HF_TOKEN:-}
     volumes: ["models:/root/.cache/huggingface"]
     shm_size: 8gb

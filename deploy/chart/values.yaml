@@ -58,6 +58,9 @@ engine:
     requests: { cpu: "4", memory: 16Gi }
   # How long a model may take to download and load.
   startupMinutes: 30
+  # How long an engine's core may be silent before its pod is restarted. Gateways leave it much
+  # sooner. A paused core answers, except while it loads new weights: allow for the longest load.
+  hungMinutes: 5
   sharedMemory: 8Gi
   cache:
     # Empty: each pod downloads the model to its node's disk.
@@ -80,8 +83,11 @@ service:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach engines too, such as a Prometheus.
+  # NetworkPolicy peers that may reach engines, and read any pod's metrics, such as a Prometheus.
   alsoAllow: []
+  # More peers that may read the gateways' metrics, which name the engines.
+  # Empty: none; or, with monitoring.serviceMonitor, any pod of the cluster.
+  metricsFrom: []
 
 ingress:
   enabled: false

@@ -2,6 +2,7 @@ import base64
 import json
 import re
 import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -33,8 +34,11 @@ def render(*options):
 def start(objects, name, port, swaps, more_env=None):
     """Run a rendered container on loopback. `swaps` stand in for what only a cluster has."""
     (container,) = objects["Deployment", name]["spec"]["template"]["spec"]["containers"]
+    metrics_port = free_port()
 
     def local(text):
+        if text == "9090":
+            return str(metrics_port)
         for old, new in swaps.items():
             text = text.replace(old, str(new))
         return text
@@ -54,6 +58,7 @@ def start(objects, name, port, swaps, more_env=None):
     program, *arguments = map(local, container["command"] + container["args"])
     process = Process([BIN / program, *arguments], port, env | (more_env or {}), swaps["0.0.0.0"])
     process.env = env
+    process.metrics_url = f"http://{swaps['0.0.0.0']}:{metrics_port}/metrics"
     return process
 
 
@@ -137,6 +142,64 @@ def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
     with two.http.stream("GET", first.headers["location"]) as again:
         assert Streamed.of(read_events(again)).ids == chain([5], 9)
     assert refusal(two.http.get("/conversations/a", headers=key), 404).code == "conversations_off"
+    assert (
+        one.metric("tokenwire_engine_up") == 1 and "tokenwire_" not in one.http.get("/metrics").text
+    )
+
+
+def metrics_readers(objects, name):
+    rules = objects["NetworkPolicy", name]["spec"]["ingress"]
+    return [
+        peer
+        for rule in rules
+        if any(p["port"] <= 9090 <= p.get("endPort", p["port"]) for p in rule["ports"])
+        for peer in rule.get("from") or ["anyone"]
+    ]
+
+
+def test_metrics_are_private():
+    objects = render("--set", "engine.kind=tokenwire,service.type=LoadBalancer")
+    assert (
+        metrics_readers(objects, "tokenwire") == metrics_readers(objects, "tokenwire-engines") == []
+    )
+    assert [port["targetPort"] for port in objects["Service", "tokenwire"]["spec"]["ports"]] == [
+        "http"
+    ]
+
+    objects = render(
+        *EVERYTHING, "--set", "networkPolicy.metricsFrom[0].podSelector.matchLabels.a=b"
+    )
+    monitoring = {"namespaceSelector": {"matchLabels": {"name": "monitoring"}}}
+    named = {"podSelector": {"matchLabels": {"a": "b"}}}
+    assert metrics_readers(objects, "tokenwire") == [named, monitoring]
+    assert metrics_readers(objects, "tokenwire-engines") == [monitoring]
+    assert "metrics" not in str([objects[kind, "tokenwire"] for kind in ("Ingress", "HTTPRoute")])
+
+
+def test_a_service_monitor_can_reach_its_port():
+    objects = render("--set", "monitoring.serviceMonitor=true")
+    (endpoint,) = objects["ServiceMonitor", "tokenwire"]["spec"]["endpoints"]
+    ports = objects["Service", "tokenwire-peers"]["spec"]["ports"]
+    assert {"name": endpoint["port"], "port": 9090} in ports
+    assert metrics_readers(objects, "tokenwire") == [{"namespaceSelector": {}}]
+
+
+def test_a_hung_vllm_is_restarted_and_a_paused_one_is_not(new_engine):
+    pod = render()["Deployment", "tokenwire-engines"]["spec"]["template"]["spec"]
+    _, *arguments, port = pod["containers"][0]["livenessProbe"]["exec"]["command"]
+    engine = new_engine()
+
+    def is_alive():
+        command = [sys.executable, *arguments, str(engine.port)]
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    assert port == "8000" and is_alive()
+    engine.paused = True
+    assert is_alive()
+    engine.paused, engine.core_frozen, engine.probe_timeout = False, True, 0.1
+    assert not is_alive()
+    engine.stop()
+    assert not is_alive()
 
 
 @pytest.mark.vllm

@@ -60,7 +60,7 @@ lifecycle:
 {{- end }}
 {{- end }}
 
-{{/* What a client outside the cluster may reach: all but /metrics, which names the engines. */}}
+{{/* What a client outside the cluster may reach. Metrics name the engines, and are not here. */}}
 {{- define "tokenwire.publicPaths" -}}
 prefix: [/v1, /conversations, /static]
 exact: [/, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]

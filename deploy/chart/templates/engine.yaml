@@ -33,7 +33,7 @@ spec:
           image: {{ get $engine.images $engine.kind | quote }}
           {{- if $isOurs }}
           command: [tokenwire, serve, --engine, vllm]
-          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--drain-timeout" $drain "--") $vllmArgs | include "tokenwire.args" }}
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--metrics-port" 9090 "--drain-timeout" $drain "--") $vllmArgs | include "tokenwire.args" }}
           {{- else }}
           command: [vllm, serve]
           args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out") $vllmArgs | include "tokenwire.args" }}
@@ -46,6 +46,9 @@ spec:
             {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - { name: http, containerPort: 8000 }
+            {{- if $isOurs }}
+            - { name: metrics, containerPort: 9090 }
+            {{- end }}
           startupProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
@@ -55,9 +58,16 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
+            {{- if $isOurs }}
+            # This fails for as long as the core is hung.
             httpGet: { path: /health, port: http }
+            {{- else }}
+            exec:
+              command: [python3, -c, {{ .Files.Get "files/vllm_is_alive.py" | toJson }}, "8000"]
+            {{- end }}
+            periodSeconds: 10
             timeoutSeconds: 10
-            failureThreshold: 12
+            failureThreshold: {{ mul ($engine.hungMinutes | default 5) 6 }}
           {{- include "tokenwire.preStop" . | nindent 10 }}
           resources: {{ mergeOverwrite (deepCopy $engine.resources) (dict "limits" (dict $engine.gpuResource $engine.gpus)) | toJson }}
           securityContext:
@@ -85,6 +95,9 @@ spec:
   selector: {{- include "tokenwire.selector" (list . "engine") | nindent 4 }}
   ports:
     - { name: http, port: 8000 }
+    {{- if $isOurs }}
+    - { name: metrics, port: 9090 }
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -113,5 +126,9 @@ spec:
         - podSelector:
             matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 14 }}
         {{- with .Values.networkPolicy.alsoAllow }}{{ toYaml . | nindent 8 }}{{ end }}
+    {{- if and $isOurs .Values.networkPolicy.alsoAllow }}
+    - ports: [{ port: 9090 }]
+      from: {{ toJson .Values.networkPolicy.alsoAllow }}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -45,6 +45,7 @@ spec:
           env:
             - { name: TOKENWIRE_HOST, value: 0.0.0.0 }
             - { name: TOKENWIRE_PORT, value: "8080" }
+            - { name: TOKENWIRE_METRICS_PORT, value: "9090" }
             - { name: TOKENWIRE_DRAIN_TIMEOUT, value: {{ .Values.shutdown.drainSeconds | quote }} }
             {{- include "tokenwire.fromSecret" (list "TOKENWIRE_API_KEY" (.Values.auth.existingSecret | default $name) "api-key") | nindent 12 }}
             {{- if or $hasEngines .Values.auth.existingEngineSecret }}
@@ -71,6 +72,7 @@ spec:
             {{- with $gateway.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: 9090 }
           startupProbe:
             httpGet: { path: /health/live, port: http }
             periodSeconds: 1
@@ -107,6 +109,7 @@ spec:
     - { name: http, port: {{ .Values.service.port }}, targetPort: http }
 ---
 # How a replica finds the one that holds a resumable stream, which may be draining.
+# Prometheus finds the replicas here too.
 apiVersion: v1
 kind: Service
 metadata:
@@ -118,6 +121,7 @@ spec:
   selector: {{- include "tokenwire.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: http, port: 8080 }
+    - { name: metrics, port: 9090 }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -129,6 +133,29 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 6 }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "tokenwire.labels" (list . "gateway") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenwire.selector" (list . "gateway") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    # Any port but the one for metrics, so that an injected sidecar keeps its own.
+    - ports: [{ port: 1, endPort: 9089 }, { port: 9091, endPort: 65535 }]
+    {{- $readers := .Values.networkPolicy.metricsFrom | default list }}
+    {{- if and (not $readers) .Values.monitoring.serviceMonitor }}
+    {{- $readers = list (dict "namespaceSelector" dict) }}
+    {{- end }}
+    {{- with concat $readers .Values.networkPolicy.alsoAllow }}
+    - ports: [{ port: 9090 }]
+      from: {{ toJson . }}
+    {{- end }}
+{{- end }}
 {{- if $gateway.autoscaling.enabled }}
 ---
 apiVersion: autoscaling/v2

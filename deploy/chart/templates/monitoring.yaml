@@ -11,7 +11,7 @@ spec:
   selector:
     matchLabels: {{- include "tokenwire.selector" (list . "peers") | nindent 6 }}
   endpoints:
-    - port: http
+    - port: metrics
       relabelings:
         - { targetLabel: job, replacement: {{ $name }} }
 {{- end }}
