@@ -20,8 +20,9 @@ class ObjectGrammar(Schema):
 
 
 class LinkRequest(SamplerOptions):
+    """All but the prompt, whose ids are checked as they are decoded."""
+
     id: Annotated[str, Field(max_length=128)]
-    prompt: TokenIds
     stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = Field(default_factory=list)
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot write. OpenAI and vLLM use the same number."""
 
-# What an engine in another process sends is checked against these as it is decoded.
+# What another process sends is checked against these as it is decoded.
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Logprob = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\Z")]
@@ -53,7 +53,7 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
     id: str = ""
-    prompt: list[int]
+    prompt: list[TokenId]
     sampling: Sampling
     adapter: str | None = None
     cache_salt: str | None = None
@@ -110,6 +110,8 @@ class Fault(enum.Enum):
     """The engine is full, unreachable or shutting down. The request cannot have caused that."""
     BROKE = "broke"
     """The engine died, hung or failed while it held the request."""
+    LOCAL = "local"
+    """The gateway had no descriptor or port to reach the engine with. No engine is at fault."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -123,6 +125,9 @@ FAILED_ENDINGS = {
     "error": Failure(Fault.BROKE, "The engine failed this request."),
 }
 """Those of vLLM's finish reasons that do not finish an output."""
+
+_STOPPED = Failure(Fault.BROKE, "The engine stopped.")
+UNREADABLE = Failure(Fault.BROKE, "The engine's reply cannot be read.")
 
 
 class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -142,12 +147,16 @@ Listener = Callable[[Delta, float], None]
 
 
 class Engine(ABC):
+    """One engine, the requests that it holds, and what the pool needs to judge it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.adapters: list[str] = []
         self.weight_version = "default"
         """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
         self.last_output = monotonic()
+        self.paused = False
+        """Whether its scheduler last said that it is paused or asleep. Its streams then wait."""
         self.suspect = asyncio.Event()
         """Set when the engine fails a request, until a health check clears it."""
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -193,7 +202,7 @@ class Engine(ABC):
         return not self.exited.done()
 
     async def wait_for_step(self) -> None:
-        """Return once the engine's scheduler has shown that it runs."""
+        """Return once the engine's scheduler has shown that it runs, or said that it is paused."""
         return
 
     async def close(self) -> None:
@@ -223,10 +232,10 @@ class Engine(ABC):
         if (listener := self._listeners.pop(request_id, None)) is not None:
             listener(Delta(request_id, [], failure=failure), monotonic())
 
-    def _exit(self, reason: str) -> None:
+    def _exit(self, reason: str, failure: Failure = _STOPPED) -> None:
         if not self.exited.done():
             self.exited.set_result(reason)
-        self.abort_all(Failure(Fault.BROKE, "The engine stopped."))
+        self.abort_all(failure)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

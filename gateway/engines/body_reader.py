@@ -12,15 +12,36 @@ from typing import cast
 
 import aiohttp
 
+_LONG_READ = 1 << 14
+_TAIL_SECONDS = 1.0
+
 
 class BodyReader(asyncio.Protocol):
-    __slots__ = ("_content", "_done", "_inner", "_transport")
+    """Reads one response. A subclass takes its bytes in `on_body`."""
+
+    __slots__ = ("_content", "_done", "_inner", "_tail_timer", "_transport")
+
+    def __init__(self) -> None:
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._tail_timer: asyncio.TimerHandle | None = None
 
     def on_body(self, data: bytes) -> None:
         raise NotImplementedError
 
+    def expect_end(self) -> None:
+        """Nothing more is wanted. Wait only briefly for the end that frees the connection."""
+        if self._tail_timer is None:
+            self._tail_timer = asyncio.get_running_loop().call_later(_TAIL_SECONDS, self._settle)
+
     async def read(self, response: aiohttp.ClientResponse) -> None:
         """Return when the body or the connection has ended. Raise what `on_body` raises."""
+        try:
+            await self._read(response)
+        finally:
+            if self._tail_timer is not None:
+                self._tail_timer.cancel()
+
+    async def _read(self, response: aiohttp.ClientResponse) -> None:
         self._content = response.content
         while data := self._content.read_nowait():
             self.on_body(data)
@@ -29,7 +50,6 @@ class BodyReader(asyncio.Protocol):
             return
         self._transport = transport
         self._inner = cast(asyncio.Protocol, transport.get_protocol())
-        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         transport.set_protocol(self)
         try:
             await self._done
@@ -46,6 +66,16 @@ class BodyReader(asyncio.Protocol):
             self._end(error)
         if content.is_eof():
             self._end()
+        elif len(data) > _LONG_READ:  # Or the event loop reads megabytes from this socket in a row.
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
 
     def resume_writing(self) -> None:
         self._inner.resume_writing()
@@ -60,6 +90,9 @@ class BodyReader(asyncio.Protocol):
     def _end(self, error: Exception | None = None) -> None:
         if self._transport.get_protocol() is self:
             self._transport.set_protocol(self._inner)
+        self._settle(error)
+
+    def _settle(self, error: Exception | None = None) -> None:
         if self._done.done():
             return
         if error is None:

@@ -1,88 +1,182 @@
 """The engine protocol between two tokenwire processes, over one WebSocket.
 
-Every message is msgpack. The engine sends a `Hello`, then one `Step` for each of its steps. The
-gateway sends lists of commands: a request to submit, or the id of one to abort. This file is the
-gateway's end, and `gateway.api.routes.link` is the engine's.
+This file is the gateway's end, `gateway.api.routes.link` is the engine's, and `link_messages` has
+what passes between them.
 """
 
 from __future__ import annotations
 
 import asyncio
+import logging
+from collections import OrderedDict
 
 import aiohttp
 import msgspec
+from aiohttp import WSCloseCode, WSMsgType
 
-from gateway.engines.base import Delta, EngineRequest, Failure, Fault
+from gateway.engines.base import (
+    UNREADABLE,
+    Delta,
+    EngineRequest,
+    Failure,
+    Fault,
+    Listener,
+    PackedScores,
+)
+from gateway.engines.link_messages import (
+    MAX_STEP_BYTES,
+    PACKED_SCORES,
+    PATH,
+    SHORT_BYTES,
+    UNDECODABLE,
+    VERSION,
+    Hello,
+    Step,
+    are_sound,
+    decode_step,
+    read_step,
+)
 from gateway.engines.remote import RemoteEngine, Server, UnfitError
+from gateway.engines.timing import fair_timeout
 from gateway.model import ModelInfo
 
-PATH = "/v1/link"
-VERSION = 1
-"""Raised whenever a message changes shape. Both ends must have the same."""
+log = logging.getLogger(__name__)
 
+_BATCH_BYTES = 1 << 18
+_BATCH_COMMANDS = 1024
+_ARRAY_HEADER_BYTES = 3
+_TOO_LARGE = Failure(Fault.REFUSED, "The request is too large for the engine.")
+_SHUT_DOWN = Failure(Fault.UNAVAILABLE, "The engine shut down.")
 
-class Hello(msgspec.Struct):
-    version: int
-    model: msgspec.Raw
-    """A `ModelInfo`, read only once the version is known to match."""
-    max_message_bytes: int
-    weight_version: str | None
-
-
-class Step(msgspec.Struct, array_like=True):
-    weight_version: str | None
-    deltas: list[Delta]
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class LinkEngine(RemoteEngine):
+    """Another tokenwire, which takes all of this gateway's requests over one connection."""
+
     info: ModelInfo
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self._commands: list[EngineRequest | str] = []
+        self._commands: OrderedDict[str, EngineRequest | str] = OrderedDict()
+        """What is not sent yet, by request id. A command is encoded only when its turn comes."""
         self._has_commands = asyncio.Event()
+        self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
 
     async def open(self, health_timeout: float) -> None:
-        url = f"{self._server.url}{PATH}?version={VERSION}"
-        # Health checks take another connection, and so cannot tell that this one has died.
+        url = f"{self._server.url}{PATH}?version={VERSION}&{PACKED_SCORES}=1"
         self._socket = socket = await self._server.session.ws_connect(
-            url, max_msg_size=0, heartbeat=2 * health_timeout
+            url, max_msg_size=MAX_STEP_BYTES, autoping=False
         )
-        hello = msgspec.msgpack.decode(await socket.receive_bytes(), type=Hello)
-        if hello.version != VERSION:
-            raise UnfitError(
-                f"it speaks link version {hello.version}, and this gateway {VERSION}. "
-                "Run the same tokenwire release on both."
-            )
-        self.info = msgspec.msgpack.decode(hello.model, type=ModelInfo)
+        first = await socket.receive()
+        if first.type is not WSMsgType.BINARY:
+            raise aiohttp.ClientError("The link closed as it opened.")
+        try:
+            if len(first.data) > SHORT_BYTES:
+                raise ValueError("it is too long")
+            hello = msgspec.msgpack.decode(first.data, type=Hello)
+            if hello.version != VERSION:
+                raise UnfitError(
+                    f"it speaks link version {hello.version}, and this gateway {VERSION}. "
+                    "Run the same tokenwire release on both."
+                )
+            self.info = msgspec.msgpack.decode(hello.model, type=ModelInfo)
+        except UNDECODABLE as error:
+            raise UnfitError(f"its first message on the link cannot be read: {error}.") from None
         self.weight_version = hello.weight_version or self.weight_version
         self._spawn(self._read(socket))
-        self._spawn(self._write(socket, hello.max_message_bytes))
+        self._spawn(self._write(socket, hello.max_message_bytes - _ARRAY_HEADER_BYTES))
+        self._spawn(self._watch(socket, health_timeout))
 
     async def close(self) -> None:
         await super().close()
         if self._socket is not None:
             await self._socket.close()
 
+    def submit(self, request: EngineRequest, listener: Listener) -> None:
+        if request.sampling.prompt_logprobs is not None and request.sampling.logprobs is not None:
+            listener = self._expecting_scores(len(request.prompt) - 1, listener)
+        super().submit(request, listener)
+
+    def _expecting_scores(self, rows: int, listener: Listener) -> Listener:
+        is_first = True
+
+        def check(delta: Delta, now: float) -> None:
+            nonlocal is_first
+            if is_first and delta.token_ids:
+                is_first, scores = False, delta.prompt_scores or ()
+                is_sound = not isinstance(scores, PackedScores) or are_sound(scores)
+                if len(scores) != rows or not is_sound:
+                    self.abort(delta.request_id)
+                    delta = Delta(delta.request_id, [], failure=UNREADABLE)
+            listener(delta, now)
+
+        return check
+
     def _start(self, request: EngineRequest) -> None:
-        self._commands.append(request)
+        self._commands[request.id] = request
         self._has_commands.set()
 
     def _cancel(self, request_id: str) -> None:
-        self._commands.append(request_id)
-        self._has_commands.set()
+        if self._commands.pop(request_id, None) is None:  # Or the engine never heard of it.
+            self._commands[request_id] = request_id
+            self._has_commands.set()
 
     async def _read(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        decode = msgspec.msgpack.Decoder(Step).decode
+        unpaced = 0
         try:
             async for message in socket:
-                if message.type is not aiohttp.WSMsgType.BINARY:
+                self._has_heard.set()
+                if message.type is WSMsgType.BINARY:
+                    await self._take_step(message.data)
+                elif message.type is WSMsgType.PING:
+                    await socket.pong(message.data)
+                elif message.type is not WSMsgType.PONG:
                     break
-                step = decode(message.data)
-                self.weight_version = step.weight_version or self.weight_version
-                self._deliver(step.deltas)
+                unpaced += len(message.data) + 256
+                if unpaced > SHORT_BYTES:  # Behind the engine, this loop would never yield.
+                    unpaced = 0
+                    await asyncio.sleep(0)
+            if socket.close_code == WSCloseCode.GOING_AWAY:  # It never started what is left.
+                self._exit("the engine shut down", _SHUT_DOWN)
+        except (aiohttp.ClientError, OSError, *UNDECODABLE) as error:
+            log.warning("Cannot read the link to %s: %.200r", self.name, error)
         finally:
+            self._exit("the link is lost")
+
+    async def _take_step(self, message: bytes) -> None:
+        try:
+            whole = decode_step(message) if len(message) <= SHORT_BYTES else None
+        except UNDECODABLE:
+            whole = None
+        if whole is not None:
+            self._on_step(whole)
+            return
+        async for step in read_step(message):
+            for delta in step.deltas:
+                if delta.failure is UNREADABLE and delta.request_id in self._listeners:
+                    self._cancel(delta.request_id)
+            self._on_step(step)
+
+    def _on_step(self, step: Step) -> None:
+        self.weight_version = step.weight_version or self.weight_version
+        self._deliver(step.deltas)
+
+    async def _watch(self, socket: aiohttp.ClientWebSocketResponse, timeout: float) -> None:
+        """Health checks take another connection, and so cannot tell that this one has died.
+
+        aiohttp's own heartbeat would count the gateway's lag against the engine.
+        """
+        try:
+            while True:
+                self._has_heard.clear()
+                await asyncio.sleep(timeout)
+                if not self._has_heard.is_set():
+                    async with fair_timeout(2 * timeout):
+                        await socket.ping()
+                        await self._has_heard.wait()
+        except (aiohttp.ClientError, OSError):
             self._exit("the link is lost")
 
     async def _write(self, socket: aiohttp.ClientWebSocketResponse, limit: int) -> None:
@@ -90,25 +184,28 @@ class LinkEngine(RemoteEngine):
             while True:
                 await self._has_commands.wait()
                 self._has_commands.clear()
-                commands, self._commands = self._commands, []
-                await self._send(socket, commands, limit)
+                if batch := self._next_batch(limit):
+                    await socket.send_bytes(_encode(batch))  # This waits for a slow engine.
+                if self._commands:
+                    self._has_commands.set()
+                    await asyncio.sleep(0)
         except (aiohttp.ClientError, OSError):
-            self._exit("the link is lost")
+            # The reader may have steps left to deliver. It ends the link when it has none.
+            self.suspect.set()
 
-    async def _send(
-        self,
-        socket: aiohttp.ClientWebSocketResponse,
-        commands: list[EngineRequest | str],
-        limit: int,
-    ) -> None:
+    def _next_batch(self, limit: int) -> list[msgspec.Raw]:
         """The engine would answer a message over its limit by closing the link, for all streams."""
-        data = msgspec.msgpack.encode(commands)
-        if len(data) <= limit:
-            await socket.send_bytes(data)
-        elif len(commands) > 1:
-            for command in commands:
-                await self._send(socket, [command], limit)
-        elif isinstance(request := commands[0], EngineRequest):
-            self._fail(
-                request.id, Failure(Fault.REFUSED, "The request is too large for the engine.")
-            )
+        batch: list[msgspec.Raw] = []
+        size = 0
+        while self._commands and size < _BATCH_BYTES and len(batch) < _BATCH_COMMANDS:
+            request_id = next(iter(self._commands))
+            data = _encode(self._commands[request_id])
+            if batch and size + len(data) > limit:
+                break
+            del self._commands[request_id]
+            size += len(data)
+            if len(data) <= limit:
+                batch.append(msgspec.Raw(data))
+            else:
+                self._fail(request_id, _TOO_LARGE)
+        return batch

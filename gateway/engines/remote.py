@@ -10,10 +10,14 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
+from aiohttp.connector import Connection
 
 from gateway.engines.base import Engine
+from gateway.engines.timing import fair_timeout
 
 _MODELS_EVERY = 5  # health checks; adapters come and go while a server runs.
+_CONNECT_SECONDS = 5
+_MAX_REPLY_BYTES = 2 << 20
 
 
 class UnfitError(Exception):
@@ -21,6 +25,8 @@ class UnfitError(Exception):
 
 
 class Card(msgspec.Struct):
+    """One entry of `/v1/models`."""
+
     id: str
     root: str | None = None
     parent: str | None = None
@@ -28,15 +34,37 @@ class Card(msgspec.Struct):
     owned_by: str | None = None
 
 
+class _Connector(aiohttp.TCPConnector):
+    """aiohttp's own connect timeout would count the gateway's lag against the server."""
+
+    async def connect(self, *arguments: Any, **options: Any) -> Connection:
+        try:
+            async with fair_timeout(_CONNECT_SECONDS):
+                return await super().connect(*arguments, **options)
+        except TimeoutError:
+            raise aiohttp.ConnectionTimeoutError("The server accepts no connection.") from None
+
+
 def make_session(api_key: str | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # vLLM closes a connection that is idle for 5 s, so ours expire before that.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-        timeout=aiohttp.ClientTimeout(sock_connect=5),
+        connector=_Connector(limit=0, keepalive_timeout=3),
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,  # We ask for no compression, which could hide a reply's size.
         headers={"authorization": f"Bearer {api_key}"} if api_key else None,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("accept-encoding", "user-agent"),
     )
+
+
+async def read_short(response: aiohttp.ClientResponse) -> bytes:
+    """A body that has no reason to be long. One that goes on and on is an error."""
+    body = bytearray()
+    async for data in response.content.iter_any():
+        body += data
+        if len(body) > _MAX_REPLY_BYTES:
+            raise UnfitError(f"its {response.url.path} gives over {_MAX_REPLY_BYTES} bytes.")
+    return bytes(body)
 
 
 async def resolve(url: str, *, every_family: bool = False) -> set[str]:
@@ -56,6 +84,8 @@ async def resolve(url: str, *, every_family: bool = False) -> set[str]:
 
 
 class Server:
+    """An upstream's address, and the short requests that check it."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.session = session
         self.url = url
@@ -66,7 +96,7 @@ class Server:
 
     async def status(self, path: str) -> int:
         async with await self.request("GET", path) as response:
-            await response.read()
+            await read_short(response)
             return response.status
 
     async def get(self, path: str) -> Any:
@@ -92,12 +122,14 @@ class Server:
             if response.status != 200:
                 return None
             try:
-                return msgspec.json.decode(await response.read(), type=dict)
-            except msgspec.DecodeError:
+                return msgspec.json.decode(await read_short(response), type=dict)
+            except (ValueError, RecursionError):
                 raise UnfitError(f"its {path} does not give a JSON object.") from None
 
 
 class RemoteEngine(Engine):
+    """An engine behind an HTTP server."""
+
     def __init__(self, server: Server) -> None:
         super().__init__(server.name)
         self._server = server

@@ -18,6 +18,7 @@ from gateway.engines.base import Engine, EngineRequest
 
 _BLOCK = 32
 _REMEMBERED_BLOCKS = 1 << 17  # 4 million tokens, in about 20 MB
+_ROUTED_IDS = 1 << 18  # Prompts that agree for this long belong together, however they go on.
 _SHARED_AFTER = 4  # different continuations
 # An engine's load may reach factor * mean + slack. Leaving a cached prefix behind costs a prefill,
 # so a request that has one accepts a busier engine.
@@ -26,14 +27,18 @@ _BOUND_WITH_PREFIX = (1.5, 8)
 
 
 class PrefixRouter:
+    """Remembers where each block of ids went."""
+
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, tuple[str, int]] = OrderedDict()
         """For each block, the engine that last got it and how many ways it has been continued."""
+        self._last: tuple[EngineRequest, list[int]] | None = None
+        """The last request and its chain, as the choices of one prompt come in a row."""
 
     def choose(
         self, engines: Sequence[Engine], request: EngineRequest, affinity: str | None
     ) -> Engine:
-        chain = _chain(request) if affinity is None else [zlib.crc32(affinity.encode())]
+        chain = self._chain_of(request) if affinity is None else [zlib.crc32(affinity.encode())]
 
         blocks = self._blocks
         known = len(chain)
@@ -58,8 +63,19 @@ class PrefixRouter:
             blocks.popitem(last=False)
         return engine
 
+    def _chain_of(self, request: EngineRequest) -> list[int]:
+        if self._last is not None:
+            last, chain = self._last
+            same_cache = (last.adapter, last.cache_salt) == (request.adapter, request.cache_salt)
+            if last.prompt is request.prompt and same_cache:
+                return chain
+        self._last = request, _chain(request)
+        return self._last[1]
+
 
 class RoundRobinRouter:
+    """Takes the engines in turn."""
+
     def __init__(self) -> None:
         self._turn = 0
 
@@ -82,7 +98,7 @@ def _chain(request: EngineRequest) -> list[int]:
     prompt = request.prompt
     return [
         link := hash((link, *prompt[start : start + _BLOCK]))
-        for start in range(0, len(prompt), _BLOCK)
+        for start in range(0, min(len(prompt), _ROUTED_IDS), _BLOCK)
     ]
 
 

@@ -14,6 +14,8 @@ from detok.encoders import PROBES
 from gateway.engines.link import LinkEngine
 from gateway.engines.pool import CHECK_INTERVAL, Pool
 from gateway.engines.remote import Card, RemoteEngine, Server, UnfitError, make_session, resolve
+from gateway.engines.shortage import is_own_shortage
+from gateway.engines.timing import fair_timeout
 from gateway.engines.vllm_http import VllmHttpEngine
 from gateway.errors import StartupError
 from gateway.model import ModelInfo, load_tokenizer
@@ -27,6 +29,8 @@ _NOT_ANSWERING = (aiohttp.ClientError, OSError, TimeoutError)
 
 
 class Upstreams:
+    """Follows each upstream server for as long as the gateway runs."""
+
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
         self._pool = pool
@@ -81,16 +85,16 @@ class Upstreams:
         for upstream in self._addresses:
             try:
                 self._addresses[upstream] = await resolve(upstream)
-            except socket.gaierror as error:
+            except OSError as error:
                 # A headless Service with no ready pod has no name. Any other error is the
                 # resolver's, and no reason to drop engines that work.
-                if error.errno == socket.EAI_NONAME:
+                if error.errno == socket.EAI_NONAME and not is_own_shortage(error):
                     self._addresses[upstream] = set()
         return list(dict.fromkeys(url for urls in self._addresses.values() for url in sorted(urls)))
 
     async def _learn_from(self, server: Server, tokenizers: dict[str, Tokenizer]) -> None:
         settings = self._settings
-        async with asyncio.timeout(settings.health_timeout):
+        async with fair_timeout(settings.health_timeout):
             bases = [card for card in await _cards_when_ready(server) if not card.parent]
         if not bases or bases[0].max_model_len is None:
             raise UnfitError(
@@ -118,7 +122,7 @@ class Upstreams:
 
     async def _admit(self, server: Server) -> tuple[RemoteEngine, int]:
         """Check a server's model and tokenizer against ours. Give it opened, and its context."""
-        async with asyncio.timeout(2 * self._settings.health_timeout):
+        async with fair_timeout(2 * self._settings.health_timeout):
             cards = await _cards_when_ready(server)
             base = next((card for card in cards if card.id == self._base.id), None)
             if base is None or base.root != self._base.root:

@@ -3,155 +3,121 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.abc import AbstractStreamWriter
 
-from gateway.engines.base import FAILED_ENDINGS, Delta, EngineRequest, Failure, Fault, Score, finite
+from gateway.engines.base import (
+    FAILED_ENDINGS,
+    UNREADABLE,
+    Delta,
+    EngineRequest,
+    Failure,
+    Fault,
+    PackedScores,
+)
 from gateway.engines.body_reader import BodyReader
-from gateway.engines.remote import RemoteEngine, Server, UnfitError
+from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
+from gateway.engines.shortage import is_own_shortage
+from gateway.engines.vllm_replies import (
+    MAX_CHUNK_BYTES,
+    PIECE_BYTES,
+    Chunk,
+    ScoredReply,
+    decode_chunk,
+    failure_of,
+)
+from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
 
 _ROUTE = "/inference/v1/generate"
 _CUT = Failure(Fault.BROKE, "The engine's stream ended before the output did.")
+_UNREACHABLE = Failure(Fault.UNAVAILABLE, "The engine cannot be reached.")
+_SHORTAGE = Failure(Fault.LOCAL, "The server has no connection to spare. Try again shortly.")
+_NO_BIAS = Failure(
+    Fault.REFUSED, "vLLM's Rust front end takes no logit_bias with token ids; its Python one does."
+)
+_OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
+
+_MAX_UNSENT_BYTES = 32 << 20
+# One turn of the event loop opens or closes this many connections, and encodes about this much.
+_TURN_REQUESTS = 32
+_TURN_BYTES = 1 << 20
+_RETRIES = 30
+_RETRY_SECONDS = 0.1
+_LATE_SECONDS = 1.0
 
 
-class _Candidate(msgspec.Struct, gc=False):
-    token_id: int
-    logprob: float | None = None
+class _Readiness(msgspec.Struct):
+    """The body of a 503 from `/health_generate`."""
+
+    reason: str
 
 
-class _Position(_Candidate, gc=False):
-    top_logprobs: list[_Candidate] | None = None
+class _Body(aiohttp.Payload):
+    """A request's bytes, which are let go once they are sent. A reply may last for minutes."""
+
+    _autoclose = True
+
+    def __init__(self, data: bytes, on_release: Callable[[int], None]) -> None:
+        super().__init__(data, content_type="application/json")
+        self._size = len(data)
+        self._on_release = on_release
+        self.written_at: float | None = None
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        self.written_at = monotonic()
+        await writer.write(self._value)  # A long one waits here until the socket has taken it.
+        self.release()
+
+    def release(self) -> None:
+        if size := len(self._value):
+            self._value = b""
+            self._on_release(size)
 
 
-class _Logprobs(msgspec.Struct, gc=False):
-    content: list[_Position] | None = None
+class _Call:
+    """What is left to ask for one request. With prompt scores that takes two HTTP requests."""
 
+    __slots__ = ("prompt_scores", "request", "retries")
 
-class _Weights(msgspec.Struct):
-    version: str | None = None
+    def __init__(self, request: EngineRequest) -> None:
+        self.request = request
+        self.prompt_scores: PackedScores | None = None
+        self.retries = 0
 
+    @property
+    def wants_scores(self) -> bool:
+        return self.request.sampling.prompt_logprobs is not None and self.prompt_scores is None
 
-class _Choice(msgspec.Struct, gc=False):
-    token_ids: list[int] | None = None
-    finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
-    weight_versions: list[_Weights] | None = None
-
-
-class _Ranked(msgspec.Struct, gc=False):
-    logprob: float | None = None
-
-
-class _Error(msgspec.Struct):
-    message: str = ""
-    code: int | str | None = None
-
-
-class _Chunk(msgspec.Struct, gc=False):
-    """The Python front end writes null where the Rust one leaves a field out."""
-
-    choices: list[_Choice] | None = None
-    prompt_logprobs: list[dict[int, _Ranked] | None] | None = None
-    error: _Error | None = None
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
-
-
-class VllmHttpEngine(RemoteEngine):
-    def __init__(self, server: Server) -> None:
-        super().__init__(server)
-        self._running: dict[str, asyncio.Task[None]] = {}
-        self._is_rust = False
-        self._tells_weights = True
-
-    async def open(self, health_timeout: float) -> None:
-        # An empty prompt generates nothing: it is a 400 where the route is on.
-        probe: dict[str, Any] = {"token_ids": [], "sampling_params": {}}
-        async with await self._server.request("POST", _ROUTE, json=probe) as response:
-            if response.status in (403, 404):
-                raise UnfitError(f"it does not serve {_ROUTE}. Start vLLM with --enable-scale-out.")
-        self._is_rust = "rust_frontend_version" in (await self._server.get("/version") or {})
-
-    async def is_healthy(self) -> bool:
-        healthy = await super().is_healthy()
-        if healthy and self._tells_weights:  # Only a server set up for weight updates does.
-            weights = await self._server.get("/weight_info")
-            self._tells_weights = weights is not None
-            self.weight_version = (weights or {}).get("weight_version") or self.weight_version
-        return healthy
-
-    async def wait_for_step(self) -> None:
-        # The front end answers /health by itself, but passes this one to the scheduler.
-        await self._server.status("/health_generate")
-
-    def _start(self, request: EngineRequest) -> None:
-        self._running[request.id] = self._spawn(self._serve(request))
-
-    def _cancel(self, request_id: str) -> None:
-        if task := self._running.pop(request_id, None):
-            task.cancel()  # That closes the connection, which is how vLLM hears of an abort.
-
-    async def _serve(self, request: EngineRequest) -> None:
-        try:
-            failure = await self._exchange(request)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            failure = Failure(Fault.UNAVAILABLE, "The engine cannot be reached.")
-        except (aiohttp.ClientError, OSError):
-            failure = _CUT
-        except Exception:
-            log.exception("Cannot read the reply of %s.", self.name)
-            failure = Failure(Fault.BROKE, "The engine's reply cannot be read.")
-        finally:
-            self._running.pop(request.id, None)
-        self._fail(request.id, failure)  # Nobody hears this if the output has finished.
-
-    async def _exchange(self, request: EngineRequest) -> Failure:
-        if request.sampling.logit_bias and self._is_rust:
-            return Failure(
-                Fault.REFUSED,
-                "vLLM's Rust front end takes no logit_bias with token ids; its Python one does.",
-            )
+    def encode(self) -> bytes:
+        request = self.request
         params = {
             name: value
             for name, value in msgspec.structs.asdict(request.sampling).items()
             if value is not None
         }
         params["detokenize"] = False
-
-        prompt_scores = None
-        if request.sampling.prompt_logprobs is not None:
-            # vLLM scores a prompt only in a reply that is not streamed.
-            once = params | {"max_tokens": 1, "min_tokens": min(1, params["min_tokens"])}
-            async with await self._post(request, once, stream=False) as response:
-                if response.status != 200:
-                    return await _refusal(response)
-                chunk = _decode_chunk(await response.read())
-            prompt_scores = _prompt_scores(request, chunk)
-            if request.sampling.max_tokens == 1:
-                _Stream(self, request, prompt_scores).on_chunk(chunk)
-                return _CUT
-            del params["prompt_logprobs"]
-
-        async with await self._post(request, params, stream=True) as response:
-            if response.status != 200:
-                return await _refusal(response)
-            await _Stream(self, request, prompt_scores).read(response)
-        return _CUT
-
-    async def _post(
-        self, request: EngineRequest, params: dict[str, Any], *, stream: bool
-    ) -> aiohttp.ClientResponse:
+        if self.wants_scores:  # vLLM scores a prompt only in a reply that is not streamed.
+            params |= {"max_tokens": 1, "min_tokens": min(1, params["min_tokens"])}
+        else:
+            params.pop("prompt_logprobs", None)
         body: dict[str, Any] = {
             "request_id": request.id,
             "token_ids": request.prompt,
             "sampling_params": params,
-            "stream": stream,
+            "stream": not self.wants_scores,
         }
         optional = {
             "model": request.adapter,
@@ -160,12 +126,181 @@ class VllmHttpEngine(RemoteEngine):
             # Or a server with a reasoning parser would hold the grammar back until reasoning ends.
             "reasoning_ended": request.sampling.structured_outputs is not None,
         }
-        body |= {name: value for name, value in optional.items() if value}
-        headers = {"content-type": "application/json"}
-        if request.traceparent:
-            headers["traceparent"] = request.traceparent
-        data = msgspec.json.encode(body)
-        return await self._server.request("POST", _ROUTE, data=data, headers=headers)
+        return msgspec.json.encode(body | {key: value for key, value in optional.items() if value})
+
+
+class VllmHttpEngine(RemoteEngine):
+    """Gives each request a connection of its own.
+
+    One client's request may be thousands of these, each with a long prompt. So they wait in a
+    queue, and only a few are encoded and unsent at any time.
+    """
+
+    def __init__(self, server: Server) -> None:
+        super().__init__(server)
+        self._waiting: OrderedDict[str, _Call] = OrderedDict()
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._aborted: list[asyncio.Task[None]] = []
+        self._unsent_bytes = 0
+        self._next_turn: asyncio.Handle | None = None
+        self._is_rust = False
+        self._tells_weights = True
+        self._weights_query: asyncio.Task[None] | None = None
+
+    async def open(self, health_timeout: float) -> None:
+        # An empty prompt generates nothing: it is a 400 where the route is on.
+        probe: dict[str, Any] = {"token_ids": [], "sampling_params": {}}
+        async with await self._server.request("POST", _ROUTE, json=probe) as response:
+            if response.status in (403, 404):
+                raise UnfitError(f"it does not serve {_ROUTE}. Start vLLM with --enable-scale-out.")
+        self._is_rust = "rust_frontend_version" in (await self._server.get("/version") or {})
+        await self._read_weights()
+
+    async def close(self) -> None:
+        self._waiting.clear()
+        await super().close()
+
+    async def is_healthy(self) -> bool:
+        healthy = await super().is_healthy()
+        # The core answers this between its steps, which may take longer than a health check may.
+        is_asking = self._weights_query and not self._weights_query.done()
+        if healthy and self._tells_weights and not is_asking:
+            self._weights_query = self._spawn(self._read_weights())
+        return healthy
+
+    async def _read_weights(self) -> None:
+        with contextlib.suppress(aiohttp.ClientError, OSError, UnfitError):  # Checks judge those.
+            weights = await self._server.get("/weight_info")
+            self._tells_weights = weights is not None  # Only a server set up for updates does.
+            version = (weights or {}).get("weight_version")
+            if version and isinstance(version, str):
+                self.weight_version = version
+
+    async def wait_for_step(self) -> None:
+        """The front end answers /health by itself, but passes this one to the scheduler."""
+        while True:
+            async with await self._server.request("GET", "/health_generate") as response:
+                body = await read_short(response)
+            reason = None
+            if response.status >= 500:
+                reason = msgspec.json.decode(body, type=_Readiness).reason
+            if reason != "probe_timeout":  # vLLM tires of waiting after 20 s. The caller decides.
+                break
+            await asyncio.sleep(_RETRY_SECONDS)
+        # A failed probe was still answered, and on some hardware every probe fails.
+        if reason not in (None, "sleeping", "probe_failed"):
+            raise UnfitError(f"its scheduler is not ready: {reason}.")
+        self.paused = reason == "sleeping"
+
+    def _start(self, request: EngineRequest) -> None:
+        self._queue(_Call(request))
+
+    def _cancel(self, request_id: str) -> None:
+        self._waiting.pop(request_id, None)
+        if task := self._running.pop(request_id, None):
+            self._aborted.append(task)
+            self._want_turn()
+
+    def _queue(self, call: _Call) -> None:
+        self._waiting[call.request.id] = call
+        self._want_turn()
+
+    def _want_turn(self) -> None:
+        if self._next_turn is None and (self._aborted or self._can_send()):
+            self._next_turn = asyncio.get_running_loop().call_soon(self._take_turn)
+
+    def _can_send(self) -> bool:
+        return bool(self._waiting) and self._unsent_bytes < _MAX_UNSENT_BYTES
+
+    def _take_turn(self) -> None:
+        self._next_turn = None
+        for task in self._aborted[:_TURN_REQUESTS]:
+            task.cancel()  # That closes the connection, which is how vLLM hears of an abort.
+        del self._aborted[:_TURN_REQUESTS]
+        enough = self._unsent_bytes + _TURN_BYTES
+        for _ in range(_TURN_REQUESTS):
+            if self._can_send() and self._unsent_bytes < enough:
+                self._send(self._waiting.popitem(last=False)[1])
+        self._want_turn()
+
+    def _send(self, call: _Call) -> None:
+        request = call.request
+        if request.sampling.logit_bias and self._is_rust:
+            self._fail(request.id, _NO_BIAS)
+            return
+        try:
+            data = call.encode()
+        except ValueError:
+            self._fail(request.id, Failure(Fault.REFUSED, "The request is not valid Unicode."))
+            return
+        self._unsent_bytes += len(data)
+        body = _Body(data, self._on_release)
+        task = self._running[request.id] = self._spawn(self._serve(call, body))
+        task.add_done_callback(lambda _: body.release())
+
+    def _on_release(self, size: int) -> None:
+        self._unsent_bytes -= size
+        self._want_turn()
+
+    async def _serve(self, call: _Call, body: _Body) -> None:
+        request_id = call.request.id
+        try:
+            failure = await self._exchange(call, body)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            failure = _SHORTAGE if is_own_shortage(error) else _UNREACHABLE
+        except (aiohttp.ClientError, OSError):
+            failure = _CUT
+        except (ValueError, RecursionError, UnfitError) as error:
+            log.warning("Cannot read the reply of %s: %.200r", self.name, error)
+            failure = UNREADABLE
+        except Exception:
+            log.exception("Cannot read the reply of %s.", self.name)
+            failure = UNREADABLE
+        if failure is _SHORTAGE and call.retries < _RETRIES:  # Descriptors come free all the time.
+            call.retries += 1
+            body.release()
+            await asyncio.sleep(_RETRY_SECONDS)
+            failure = None
+        self._running.pop(request_id, None)
+        if failure is not None:
+            self._fail(request_id, failure)  # Nobody hears this if the output has finished.
+        elif request_id in self._listeners:
+            self._queue(call)
+
+    async def _exchange(self, call: _Call, body: _Body) -> Failure | None:
+        """How the request failed unless its output has finished, or None to send it again."""
+        request, started = call.request, monotonic()
+        headers = {"traceparent": request.traceparent} if request.traceparent else None
+        try:
+            response = await self._server.request("POST", _ROUTE, data=body, headers=headers)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            # If we stalled with a connection in hand, the server may have closed it as idle.
+            was_late = (body.written_at or monotonic()) - started > _LATE_SECONDS
+            if call.retries or not was_late or isinstance(error, aiohttp.ClientConnectorError):
+                raise
+            call.retries += 1
+            return None
+        async with response:
+            if response.status != 200:
+                return await _refusal(response)
+            if not call.wants_scores:
+                await _Stream(self, call).read(response)
+                return _CUT
+            chunk, call.prompt_scores = await self._read_scores(request, response)
+        if request.sampling.max_tokens > 1:
+            return None
+        _Stream(self, call).on_chunk(chunk)
+        return _CUT
+
+    async def _read_scores(
+        self, request: EngineRequest, response: aiohttp.ClientResponse
+    ) -> tuple[Chunk, PackedScores]:
+        reply = ScoredReply(request.prompt, request.sampling.prompt_logprobs or 0)
+        async for data in response.content.iter_chunked(PIECE_BYTES):
+            await take_turn()
+            reply.feed(data)
+        await take_turn()
+        return reply.finish()
 
 
 class _Stream(BodyReader):
@@ -173,32 +308,47 @@ class _Stream(BodyReader):
 
     __slots__ = ("_engine", "_id", "_prompt_scores", "_rest", "_width")
 
-    def __init__(
-        self, engine: VllmHttpEngine, request: EngineRequest, prompt_scores: list[Score] | None
-    ) -> None:
+    def __init__(self, engine: VllmHttpEngine, call: _Call) -> None:
+        super().__init__()
         self._engine = engine
-        self._id = request.id
-        self._width = request.sampling.logprobs
-        self._prompt_scores = prompt_scores
-        self._rest = b""
+        self._id = call.request.id
+        self._width = call.request.sampling.logprobs
+        self._prompt_scores = call.prompt_scores
+        self._rest = bytearray()
+        """The start of a line whose end has not come."""
 
     def on_body(self, data: bytes) -> None:
-        lines = (self._rest + data).split(b"\n")
-        self._rest = lines.pop()
+        lines = data.split(b"\n")
+        last = lines.pop()
+        if self._rest and lines:
+            lines[0] = b"".join((self._rest, lines[0]))
+            self._rest.clear()
         for line in lines:
-            if line.startswith((b"data: {", b"data:{")):  # Not a comment, nor [DONE].
-                self.on_chunk(_decode_chunk(line[5:]))
+            if line.startswith((b"data: {", b"data:{")):
+                self.on_chunk(decode_chunk(line[5:]))
+            elif line:
+                self._on_other_line(line.strip())
+        if last:
+            self._rest += last
+            if len(self._rest) > MAX_CHUNK_BYTES:
+                raise ValueError(f"A line is over {MAX_CHUNK_BYTES} bytes long.")
 
-    def on_chunk(self, chunk: _Chunk) -> None:
+    def _on_other_line(self, line: bytes) -> None:
+        if line in (b"data: [DONE]", b"data:[DONE]"):
+            self.expect_end()
+        elif line and not line.startswith(_OTHER_LINES):  # To skip it might be to skip an id.
+            raise ValueError("A line is not an event.")
+
+    def on_chunk(self, chunk: Chunk) -> None:
         if not chunk.choices:
             if error := chunk.error:
-                self._engine._fail(self._id, _failure(error.code, error.message))
+                self._engine._fail(self._id, failure_of(error.code, error.message))
+                self.expect_end()
             return
         choice = chunk.choices[0]
         delta = Delta(self._id, choice.token_ids or [])
         if self._width is not None:
-            positions = (choice.logprobs and choice.logprobs.content) or ()
-            delta.scores = [_score(p.logprob, p.top_logprobs, self._width) for p in positions]
+            delta.scores = choice.scores(self._width)
             if delta.token_ids:
                 delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:
@@ -206,41 +356,15 @@ class _Stream(BodyReader):
                 self._engine.weight_version = version
             delta.failure = FAILED_ENDINGS.get(reason)
             delta.finish_reason = None if delta.failure else reason
+            self.expect_end()
         self._engine._deliver((delta,))
-
-
-def _score(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> Score:
-    """vLLM lists the actual id among the candidates, whether or not it is among the likeliest."""
-    if not (candidates and width):
-        return Score(finite(logprob), [])
-    distinct = {candidate.token_id: finite(candidate.logprob) for candidate in candidates}
-    return Score(finite(logprob), sorted(distinct.items(), key=lambda pair: -pair[1])[:width])
-
-
-def _prompt_scores(request: EngineRequest, chunk: _Chunk) -> list[Score]:
-    scores = []
-    for token_id, row in zip(request.prompt[1:], (chunk.prompt_logprobs or [])[1:], strict=True):
-        assert row is not None
-        candidates = [_Candidate(i, entry.logprob) for i, entry in row.items()]
-        scores.append(
-            _score(row[token_id].logprob, candidates, request.sampling.prompt_logprobs or 0)
-        )
-    return scores
-
-
-def _failure(status: int | str | None, message: str) -> Failure:
-    if status in (400, 404, 413, 422):
-        return Failure(Fault.REFUSED, message[:500] or "The engine refused this request.")
-    if status in (401, 403, 429, 503):
-        return Failure(Fault.UNAVAILABLE, "The engine takes no requests at present.")
-    return FAILED_ENDINGS["error"]
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> Failure:
     try:
-        error = _decode_chunk(await response.read()).error
-    except msgspec.DecodeError:
+        error = decode_chunk(await read_short(response)).error
+    except (ValueError, RecursionError, UnfitError):
         error = None
     if response.status == 404 and not error:  # Not vLLM's word, but a proxy's that has no engine.
-        return _failure(503, "")
-    return _failure(response.status, error.message if error else "")
+        return failure_of(503, "")
+    return failure_of(response.status, error.message if error else "")

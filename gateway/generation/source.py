@@ -35,6 +35,8 @@ def why_it_cannot_move(sampling: Sampling) -> str | None:
 
 
 class Source:
+    """One choice's request to the pool, across every engine that it is given to."""
+
     __slots__ = (
         "_affinity",
         "_broken",
@@ -92,6 +94,8 @@ class Source:
         """Go on with another engine and say how, or raise the error that ends the stream."""
         if failure.fault is Fault.REFUSED:
             raise BadRequestError(failure.message, code="engine_refused")
+        if failure.fault is Fault.LOCAL:  # Any other engine would be as far out of reach.
+            raise UnavailableError("overloaded", failure.message)
         assert self._engine is not None
         self._engine.suspect.set()
         if self._output:
@@ -110,7 +114,9 @@ class Source:
         return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
 
     def can_leave(self) -> bool:
-        """Whether giving up on the engine now would not end the stream."""
+        """Whether giving up on the engine now would not end the stream, and is called for."""
+        if self._engine is not None and self._engine.paused:
+            return False
         return not self._obstacle(Fault.BROKE, self._candidates())
 
     def skip_replayed(self, delta: Delta) -> Delta:

@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
-from gateway.engines.link import VERSION, Hello, Step
+from gateway.engines.link_messages import VERSION, Hello, Step
 from tests.support.scripted import HANG, chain, chained, paced
 from tests.support.servers import eventually
 from tests.support.sse import generate, refusal
