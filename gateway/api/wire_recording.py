@@ -9,18 +9,30 @@ from typing import Any
 from gateway.api.wire_openai import ChatFormat
 from gateway.chat.parsers import Call, Parser, Parts
 from gateway.conversations.opening import Sampled
-from gateway.generation.job import Update
+from gateway.generation.job import Scores, Update
 from schemas.messages import FunctionCall, Message, ToolCall
+
+_SCORES_READ_AT_ONCE = 64
 
 
 class _Said:
     """One choice so far, with no object for each token."""
 
-    __slots__ = ("calls", "content", "finish_reason", "logprobs", "reasoning", "token_ids")
+    __slots__ = (
+        "calls",
+        "content",
+        "finish_reason",
+        "logprobs",
+        "reasoning",
+        "token_ids",
+        "unread",
+    )
 
     def __init__(self) -> None:
         self.token_ids = array("I")
         self.logprobs = array("d")
+        self.unread: list[tuple[int, Scores]] = []
+        """Long runs of scores, each with its place in `logprobs`. A thread reads them later."""
         self.content = StringIO()
         self.reasoning = StringIO()
         self.calls: list[Call] = []
@@ -38,7 +50,11 @@ class _Said:
                 for call in self.calls
             ],
         )
-        return Sampled(message, self.token_ids, self.logprobs, self.finish_reason)
+        logprobs = self.logprobs[:]
+        for start, scores in self.unread:
+            for place, score in enumerate(scores, start):
+                logprobs[place] = score.logprob
+        return Sampled(message, self.token_ids, logprobs, self.finish_reason)
 
 
 class RecordingFormat(ChatFormat):
@@ -77,8 +93,12 @@ class RecordingFormat(ChatFormat):
     def _remember(self, update: Update) -> None:
         said = self._said[update.index]
         said.token_ids.fromlist(update.token_ids)
-        for score in update.scores or ():
-            said.logprobs.append(score.logprob)
+        if len(scores := update.scores or ()) > _SCORES_READ_AT_ONCE:
+            said.unread.append((len(said.logprobs), scores))
+            said.logprobs += array("d", [0.0]) * len(scores)
+        else:
+            for score in scores:
+                said.logprobs.append(score.logprob)
         if self._parsers is None:
             said.content.write(update.text)
         if update.finish_reason:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from time import monotonic
 
 from gateway.conversations.memory_store import MemoryStore
@@ -42,23 +42,32 @@ class Conversations:
         """For each conversation, the requests whose withdrawal the store has yet to take."""
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def read(self, name: str, hold: Hold) -> tuple[Tree, Seen]:
+    @asynccontextmanager
+    async def reading(self, name: str, hold: Hold) -> AsyncIterator[tuple[Tree, Seen]]:
+        """The tree's memory is freed on leaving, even if an error's traceback still names it."""
         withdrawn = tuple(self._withdrawing.get(name, ()))
         records = await self.store.read(name, hold)
-        hold(len(records) * _TURN_BYTES)
-        return await run_sized(
-            len(records) * 16, lambda: (Tree(records, withdrawn), Seen.of(records))
-        )
+        try:
+            hold(len(records) * _TURN_BYTES)
+            tree, seen = await run_sized(
+                len(records) * 16, lambda: (Tree(records, withdrawn), Seen.of(records))
+            )
+        finally:
+            records = ()
+        try:
+            yield tree, seen
+        finally:
+            tree.clear()
 
     async def open(
         self, name: str, hold: Hold, body_size: int, place: Callable[[Tree], OpenTurn]
     ) -> tuple[OpenTurn, Seen]:
         """Find a turn's place, and refuse it now if its prompt alone could not be stored."""
-        tree, seen = await self.read(name, hold)
-        if not tree.turns:
-            await self.store.check_room(name)
-        size = body_size + seen.count * 8 + seen.size // 64
-        turn = await run_sized(size, lambda: place(tree))
+        async with self.reading(name, hold) as (tree, seen):
+            if not tree.turns:
+                await self.store.check_room(name)
+            size = body_size + seen.count * 8 + seen.size // 64
+            turn = await run_sized(size, lambda: place(tree))
         new_ids = len(turn.prompt.ids) - turn.inherited
         self._limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)
         return turn, seen
@@ -93,12 +102,12 @@ class Conversations:
         try:
             await self.store.append(name, records, seen, extends=turn.parent is not None)
         except (StoreDownError, asyncio.CancelledError):
-            self._withdraw(name, turn.id)
+            self.withdraw(name, turn.id)
             raise
         try:
             check_client()
         except ApiError:
-            self._withdraw(name, turn.id)
+            self.withdraw(name, turn.id)
             raise
 
     async def close(self) -> None:
@@ -109,7 +118,8 @@ class Conversations:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.store.close()
 
-    def _withdraw(self, name: str, request: str) -> None:
+    def withdraw(self, name: str, request: str) -> None:
+        """Cancel a turn that is or may be stored. This replica hides it from now on."""
         self._withdrawing[name].add(request)
         task = asyncio.create_task(self._send_withdrawal(name, request))
         self._tasks.add(task)

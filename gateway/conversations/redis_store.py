@@ -68,16 +68,20 @@ class RedisStore:
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         records: list[bytes] = []
-        while True:
-            last = start_of(records[-1]) if records else b""
-            outcome, page = await self._run(name, "read", len(records), last)
-            if outcome == "gone":
-                return []
-            hold(sum(map(len, page)))
-            records += page
-            if outcome != "more":
-                return records
-            await take_turn()
+        try:
+            while True:
+                last = start_of(records[-1]) if records else b""
+                outcome, page = await self._run(name, "read", len(records), last)
+                if outcome == "gone":
+                    return []
+                hold(sum(map(len, page)))
+                records += page
+                if outcome != "more":
+                    return records
+                await take_turn()
+        except BaseException:
+            records = page = []  # Or the traceback would keep them, outside the memory budget.
+            raise
 
     async def check_room(self, name: str) -> None:
         used, self._maxmemory = await self._memory()

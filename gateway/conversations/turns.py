@@ -124,6 +124,11 @@ class Tree:
             else:
                 self.parents.add(turn.parent)
 
+    def clear(self) -> None:
+        self.turns.clear()
+        self.parents.clear()
+        self._records.clear()
+
     def leaves(self) -> list[Turn]:
         return [turn for turn in self.turns.values() if turn.id not in self.parents]
 

@@ -48,14 +48,23 @@ async def create_turn(request: Request, conversation_id: str, body: ChatRequest)
     job, parsers = plan.job(turn.prompt, recorded=True)
     job.affinity = name
     wire = RecordingFormat(body, job, plan.chat.tokenizer, plan.model, parsers)
+    is_stored = False
 
     async def commit() -> None:
-        ids = len(turn.prompt.ids) - turn.inherited + wire.count_ids()
-        records = await run_sized(ids // 8 + 64 * body.n, lambda: turn.records(wire.sampled()))
+        nonlocal is_stored
+        work = len(turn.prompt.ids) // 16 + wire.count_ids() * (1 + (body.top_logprobs or 0))
+        records = await run_sized(work + 64 * body.n, lambda: turn.records(wire.sampled()))
         await conversations.commit(name, turn, seen, records, lambda: _check_client(exchange))
+        is_stored = True
 
     with conversations.answering(name, turn, body.n):
-        await answer(exchange, job, wire, stream=body.stream, headers=turn.headers(), commit=commit)
+        try:
+            headers = turn.headers()
+            await answer(exchange, job, wire, stream=body.stream, headers=headers, commit=commit)
+        except ApiError:
+            if is_stored and not body.stream:  # Its client left with part of a JSON value.
+                conversations.withdraw(name, turn.id)
+            raise
 
 
 @router.get(f"{_PATH}/v1/models", response_model=ModelList)
@@ -75,15 +84,15 @@ async def read_conversation(request: Request, conversation_id: str) -> None:
     exchange = Exchange.of(request)
     name = _name(exchange, conversation_id)
     with _holding(exchange) as hold:
-        tree, seen = await exchange.gateway.conversations.read(name, hold)
-        if not tree.turns:
-            raise _not_found()
-        long_values, most_ids = LongValues(), seen.size // 4
-        samples = (
-            {key: long_values.list(values, most_ids, 2) for key, values in branch.items()}
-            for branch in branches(tree)
-        )
-        await send_json(exchange, {"branches": long_values.one_by_one(samples)}, long_values)
+        async with exchange.gateway.conversations.reading(name, hold) as (tree, seen):
+            if not tree.turns:
+                raise _not_found()
+            long_values, most_ids = LongValues(), seen.size // 4
+            samples = (
+                {key: long_values.list(values, most_ids, 2) for key, values in branch.items()}
+                for branch in branches(tree)
+            )
+            await send_json(exchange, {"branches": long_values.one_by_one(samples)}, long_values)
 
 
 @router.delete(_PATH, status_code=204)

@@ -9,7 +9,7 @@ from tests.gateway.conversations.client import END, Client, user
 from tests.support.chats import TOOLS
 from tests.support.scripted import ERROR
 from tests.support.servers import eventually
-from tests.support.sse import refusal
+from tests.support.sse import refusal, unread_stream
 
 CALLS = "".join(f'<tool_call>{{"name":"find","arguments":{{"n":{n}}}}}</tool_call>' for n in (1, 2))
 
@@ -167,6 +167,36 @@ def test_if_one_choice_fails_none_finishes(client, engine, ids, stream):
     text = client.post("a", n=2, stream=stream).text
     assert '"error"' in text and '"finish_reason":"' not in text
     refusal(client.request("GET"), 404)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_reply_keeps_each_logprob_in_its_place(client, engine, stream):
+    logprobs = [-place / 1024 for place in range(1, 3001)]
+
+    def steps(body):
+        start = 0
+        for length in (1, 1000, 3, 1995, 1):
+            content = [
+                {"token_id": 70, "logprob": logprob, "top_logprobs": []}
+                for logprob in logprobs[start : start + length]
+            ]
+            start += length
+            choice = {"index": 0, "token_ids": [70] * length, "logprobs": {"content": content}}
+            yield {"choices": [choice | {"finish_reason": "length" if start == 3000 else None}]}
+
+    engine.script = steps
+    client.say("a", max_tokens=3000, logprobs=True, stream=stream)
+    (branch,) = client.request("GET").json()["branches"]
+    assert branch["logprobs"][branch["turns"][0]["start"] :] == logprobs
+
+
+def test_a_reply_whose_client_leaves_halfway_through_it_is_withdrawn(client, engine, gateway):
+    engine.script = [[70] * 1000]
+    body = {"messages": [user("a")], "max_tokens": 1000, "n": 32}
+    body |= {"logprobs": True, "top_logprobs": 20}  # 30 MB, which no socket buffers.
+    with unread_stream(gateway, f"{client.path}/v1/chat/completions", body) as response:
+        assert (response.status_code, len(client.shape())) == (200, 32)
+    eventually(lambda: client.request("GET").status_code == 404)
 
 
 @pytest.mark.parametrize("is_made_anew", [False, True])

@@ -91,9 +91,9 @@ def test_a_conversation_has_a_limit_on_replies(store):
             await conversations.store.append(name, batch, Seen.of(records[:start]), extends=False)
         with pytest.raises(ApiError, match="65536 replies"):
             await conversations.store.append(name, [make_withdrawal("a")], Seen(), extends=False)
-        tree, _ = await conversations.read(name, lambda size: None)
-        await conversations.close()
-        return len(tree.leaves())
+        async with conversations.reading(name, lambda size: None) as (tree, _):
+            await conversations.close()
+            return len(tree.leaves())
 
     address = "".join(store()[1:]) or "memory"
     assert asyncio.run(run(Conversations(Settings(store=address)))) == MAX_RECORDS
