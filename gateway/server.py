@@ -68,7 +68,7 @@ class Server:
             for task in (engines, *chores):
                 task.cancel()
             await asyncio.gather(engines, *chores, return_exceptions=True)
-            await gateway.conversations.store.close()
+            await gateway.conversations.close()
             gateway.request_log.close()
 
     def _on_signal(self) -> None:

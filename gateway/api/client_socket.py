@@ -17,7 +17,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from gateway.api.step_queue import queue_step
+from gateway.api.step_queue import queue_step, run_step
 
 _MAX_WAITING_BYTES = 256 << 10
 _LINGER_SECONDS = 2
@@ -92,9 +92,9 @@ class ClientSocket(asyncio.Protocol):
             self._quiet_for = 0
             return
         self._waiting += data
-        # Two pieces are a request's head and its body. Any more wait their turn.
-        if not self._has_turn and self._feed() and self._feed():
-            self.feed_soon()
+        if not self._has_turn:
+            self._has_turn = True
+            run_step(self._use_turn)
         self._regulate()
 
     def feed_soon(self) -> None:
@@ -125,7 +125,7 @@ class ClientSocket(asyncio.Protocol):
 
     def _use_turn(self) -> None:
         self._has_turn = False
-        if self._feed():
+        if self._feed() and self._feed():  # Two pieces are a request's head and its body.
             self.feed_soon()
         self._regulate()
 
@@ -232,7 +232,7 @@ class ClientSocket(asyncio.Protocol):
         is_behind = self._is_closing or self.get_write_buffer_size()
         before, self._undelivered = self._undelivered, self.count_undelivered() if is_behind else 0
         self._stuck_for = self._stuck_for + seconds if 0 < before <= self._undelivered else 0
-        if self._stuck_for > reader_timeout:
+        if self._stuck_for > reader_timeout or (self._waiting and self._was_reset()):
             self.abort()
         elif not self._is_closing:
             self.speaker.tick(seconds)
@@ -241,6 +241,10 @@ class ClientSocket(asyncio.Protocol):
             self._quiet_for += seconds
             if self._quiet_for > _LINGER_SECONDS or self._lingered_for > request_timeout:
                 self.close_now()
+
+    def _was_reset(self) -> bool:
+        """Reading would show this only after all the input that came before it."""
+        return bool(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
     def _stop(self) -> None:
         if not self._is_closing:

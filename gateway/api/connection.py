@@ -60,11 +60,6 @@ class Connection(HttpToolsProtocol):
         self._was_backed_up = False
 
     @property
-    def is_reading(self) -> bool:
-        """Whether part of a request is still to come."""
-        return self._framing is not None
-
-    @property
     def is_serving(self) -> bool:
         return self._has_request and (self._framing is None or self.cycle.response_started)
 

@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 _PROBES = HEALTH_PATHS | {"/metrics"}
 _EXTRA_HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    408: {"connection": "close"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
@@ -41,21 +40,7 @@ class Guard:
             self._gateway.requests_open += is_open
             await self._app(scope, receive, exchange.send)
         except Exception as caught:
-            error = caught if isinstance(caught, ApiError) else internal_error()
-            if error is not caught:
-                log.exception("Request %s failed.", exchange.id)
-            if is_http and (refusal := exchange.connection.refusal) and not exchange.status:
-                error, exchange.status = refusal, refusal.status
-            exchange.outcome = error.code
-            if not is_http:
-                await send({"type": "websocket.close", "code": 1008})
-            elif exchange.connection.refusal:
-                pass  # The connection has answered, and closed.
-            elif exchange.status:
-                exchange.connection.transport.abort()  # So that it cannot pass for a whole reply.
-            else:
-                headers = _EXTRA_HEADERS.get(error.status, {})
-                await exchange.reply(to_json(error.body()), error.status, headers)
+            await _answer_failure(exchange, caught)
         finally:
             self._gateway.requests_open -= is_open
             if is_http and exchange.connection.transport.is_closing():
@@ -64,3 +49,21 @@ class Guard:
                 exchange.release()
                 if scope["path"] not in _PROBES:
                     account(exchange)
+
+
+async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
+    error = caught if isinstance(caught, ApiError) else internal_error()
+    if error is not caught:
+        log.error("Request %s failed.", exchange.id, exc_info=caught)
+    # These hold the request's frames, often in a cycle, and so its body until the next collection.
+    caught.__traceback__ = caught.__context__ = None
+    exchange.outcome = error.code
+    if exchange.scope["type"] != "http":
+        await exchange.send({"type": "websocket.close", "code": 1008})
+    elif exchange.status:
+        exchange.connection.transport.abort()  # So that it cannot pass for a whole reply.
+    elif refusal := exchange.connection.refusal:  # The connection has answered, and closed.
+        exchange.status, exchange.outcome = refusal.status, refusal.code
+    else:
+        headers = _EXTRA_HEADERS.get(error.status, {})
+        await exchange.reply(to_json(error.body()), error.status, headers)

@@ -12,8 +12,25 @@ from collections.abc import Callable
 from time import monotonic
 
 _SECONDS_A_PASS = 0.003
+"""For the queue, and as much again for steps that run at once."""
 
 _steps: deque[Callable[[], object]] = deque()
+_spent: float | None = None
+"""Seconds of this pass that `run_step` has used. None before its first."""
+
+
+def run_step(step: Callable[[], object]) -> None:
+    """Call `step` now, unless such steps have had their share of this pass. Then queue it."""
+    global _spent
+    if _spent is None:
+        _spent = 0.0
+        asyncio.get_running_loop().call_soon(_begin_pass)
+    if _spent > _SECONDS_A_PASS:
+        queue_step(step)
+    else:
+        started = monotonic()
+        step()
+        _spent += monotonic() - started
 
 
 def queue_step(step: Callable[[], object]) -> None:
@@ -21,6 +38,11 @@ def queue_step(step: Callable[[], object]) -> None:
     if not _steps:
         asyncio.get_running_loop().call_soon(_run)
     _steps.append(step)
+
+
+def _begin_pass() -> None:
+    global _spent
+    _spent = None
 
 
 def _run() -> None:

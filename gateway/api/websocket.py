@@ -10,7 +10,7 @@ from websockets.frames import Frame
 from gateway.api.client_socket import ClientSocket
 from gateway.api.connection import SCOPE_KEY
 
-_PIECE = 4096  # As empty frames, this takes a few milliseconds to parse.
+_PIECE = 2048  # As empty frames, this takes about a millisecond to parse.
 _MAX_FRAGMENTS = 16384
 
 

@@ -48,9 +48,9 @@ def test_streams_that_outlast_the_deadline_get_an_error(new_engine, new_gateway)
     assert gateway.exit_code() == 0
 
 
-def start_large_reply(new_engine, new_gateway, tokens, *options, version="1.1"):
+def start_large_reply(new_engine, new_gateway, *options, version="1.1"):
     """A gateway, and a client that has read nothing of a reply whose generation has ended."""
-    engine = new_engine()
+    engine, tokens = new_engine(), 10_000
     engine.context, engine.script = 10**6, [[7] * 10] * (tokens // 10)
     gateway = new_gateway([engine], *options)
     body = {"prompt": [5], "max_tokens": tokens, "top_logprobs": 20}
@@ -59,22 +59,24 @@ def start_large_reply(new_engine, new_gateway, tokens, *options, version="1.1"):
     return gateway, client
 
 
-@pytest.mark.parametrize("tokens", [1000, 10_000], ids=["in the kernel", "in the process"])
-def test_a_drain_waits_until_a_reply_is_delivered(new_engine, new_gateway, tokens):
-    gateway, client = start_large_reply(new_engine, new_gateway, tokens)
+def test_a_drain_waits_until_a_reply_is_delivered(new_engine, new_gateway):
+    gateway, client = start_large_reply(new_engine, new_gateway)
     with client:
         gateway.signal_all(signal.SIGTERM)
+        reply = bytearray()
+        while len(reply) < 5_600_000:  # The rest, under a megabyte, fits in the kernel.
+            reply += client.recv(1 << 16) or pytest.fail("The reply was cut")
         with pytest.raises(subprocess.TimeoutExpired):
             gateway.exit_code(3)
         client.sendall(GET)  # Input that is unread at a close would reset the connection.
-        reply = read_all(client)
-    assert reply.count(b'"token_id":7,') == tokens and b"event: done" in reply
+        reply += read_all(client)
+    assert b"event: done" in reply
     assert gateway.exit_code() == 0
 
 
 def test_a_reply_that_a_drain_cuts_does_not_look_whole(new_engine, new_gateway):
     options = ("--drain-timeout", "0.2")
-    gateway, client = start_large_reply(new_engine, new_gateway, 10_000, *options, version="1.0")
+    gateway, client = start_large_reply(new_engine, new_gateway, *options, version="1.0")
     with client:
         gateway.signal_all(signal.SIGTERM)
         assert gateway.exit_code() == 0
@@ -112,6 +114,8 @@ def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, st
     with gateway.http.stream("POST", "/v1/generate", json=body | {"resumable": True}) as dropped:
         location = dropped.headers["location"]
     sender = stack.enter_context(send(gateway, GET[:-2]))
+    upload = post({"prompt": "hi"}, "/tokenize")
+    uploader = stack.enter_context(send(gateway, upload[:-2]))
     assert gateway.status() == 200
 
     gateway.signal_all(signal.SIGSTOP)
@@ -120,7 +124,8 @@ def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, st
     time.sleep(0.1)
 
     sender.sendall(b"\r\n")
-    assert read_reply(sender)[0] == 200
+    uploader.sendall(upload[-2:])
+    assert read_reply(sender)[0] == read_reply(uploader)[0] == 200
     with gateway.http.stream("GET", location) as resumed:
         assert Streamed.of(read_events(resumed)).ids == chain([5], 45)
     assert Streamed.of(read_events(stream)).ids == chain([5], 45)

@@ -113,6 +113,14 @@ def test_a_body_that_nobody_reads_is_thrown_away_and_the_reply_arrives(gateway):
         assert client.recv(1) == b""
 
 
+def test_a_refused_request_s_memory_goes_back_at_once(gateway):
+    request = post({"prompt": [5], "unknown": "a" * 8_000_000})
+    with memory_under(gateway, 120), send(gateway) as client:
+        for _ in range(30):
+            client.sendall(request)
+            assert error_code(client) == "unknown_field"
+
+
 def test_an_offer_of_another_protocol_is_declined_and_the_body_kept(gateway):
     offer = "connection: upgrade\r\nupgrade: h2c\r\n"
     request = post({"prompt": "hi"}, "/tokenize", headers=offer)
