@@ -7,7 +7,6 @@ import logging
 import queue
 import threading
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -40,12 +39,11 @@ class RefusedError(Exception):
 class Weights:
     """A loaded model. Making one blocks, and downloads what is not cached."""
 
-    def __init__(self, model: str, tokenizer: str, dtype: str | None) -> None:
+    def __init__(self, model: str, dtype: str | None) -> None:
         self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         dtype = dtype or ("float32" if self.device == "cpu" else "auto")
         self.network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self.network.to(self.device)
-        self._tokenizer = tokenizer
         config = self.network.config.get_text_config()
         self.info = ModelInfo(
             names=[model],
@@ -54,13 +52,15 @@ class Weights:
             vocab_size=config.vocab_size,
         )
         self.info.apply_generation_config(self.network.generation_config.to_diff_dict())
+        self.grammar_vocabulary: Any = None
 
-    @cached_property
-    def grammar_vocabulary(self) -> Any:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self._tokenizer, mistral_format=False
-        )
-        return llguidance.hf.from_tokenizer(tokenizer, n_vocab=self.info.vocab_size)
+    def prepare_grammars(self, source: str) -> None:
+        """Call before serving, as this holds the GIL for long enough to stall every stream."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, mistral_format=False)
+        try:
+            self.grammar_vocabulary = llguidance.hf.from_tokenizer(tokenizer, self.info.vocab_size)
+        except ValueError as error:
+            log.warning("Grammars will be refused, as llguidance cannot read %s: %s", source, error)
 
     def generate(self, request: EngineRequest) -> Iterator[Delta | None]:
         """Yield after each forward pass: None during the prefill, then a delta for each id."""
@@ -188,6 +188,8 @@ class _Sampler:
 def _grammar(sampling: Sampling, weights: Weights) -> Any:
     if not sampling.structured_outputs:
         return None
+    if weights.grammar_vocabulary is None:
+        raise RefusedError("The local engine cannot enforce a grammar with this tokenizer.")
     schema = sampling.structured_outputs.get("json", '{"type": "object"}')
     try:
         # Free white space lets a small model write nothing else until max_tokens.

@@ -99,6 +99,8 @@ async def _load_local(model: str, settings: Settings, on_model: OnModel) -> Engi
             "or point --upstream at a running vLLM."
         ) from None
     source = settings.tokenizer or model
-    weights = await asyncio.to_thread(Weights, model, source, settings.dtype)
-    on_model(weights.info, await asyncio.to_thread(load_tokenizer, source))
+    weights = await asyncio.to_thread(Weights, model, settings.dtype)
+    tokenizer = await asyncio.to_thread(load_tokenizer, source)
+    await asyncio.to_thread(weights.prepare_grammars, source)
+    on_model(weights.info, tokenizer)
     return LocalEngine(weights)

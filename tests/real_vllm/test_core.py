@@ -153,8 +153,9 @@ def test_a_paused_core_stays_in_the_pool_and_a_hung_one_leaves_it(engine, run, c
         _, last = submit(engine, [500], max_tokens=100_000)
         await core.client.pause_generation_async(mode="keep", clear_cache=False)
         await asyncio.sleep(2 * STALL_TIMEOUT)
-        assert pool.ready and not last.done()
+        assert pool.ready and engine.paused and not last.done()
         await core.client.resume_scheduler_async()
+        await until(lambda: not engine.paused)
 
         process = psutil.Process(core.client.resources.engine_manager.processes[0].pid)
         process.suspend()

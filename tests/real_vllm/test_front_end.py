@@ -112,6 +112,7 @@ def test_a_request_is_traced_under_its_parent(limited, collector, number, ending
 def test_ctrl_c_drains_and_standard_output_is_only_ours(limited):
     family = limited.family()
     with limited.http.stream("POST", "/v1/generate", json=ENDLESS | {"max_tokens": 5000}) as reply:
+        limited.signal_all(signal.SIGHUP)
         limited.signal_all(signal.SIGINT)
         streamed = Streamed.of(read_events(reply))
     assert (streamed.error, len(streamed.ids)) == (None, CAP)
@@ -128,9 +129,11 @@ def test_a_signal_during_loading_leaves_nothing(number):
     with tokenwire(MODEL, "--engine", "vllm", env=standin()) as server:
         # The first is a core that has its own handlers, the second one that still imports vLLM.
         word = "EngineCore" if number == signal.SIGTERM else "spawn_main"
-        eventually(lambda: named(server, word), 300)
+        (core,) = eventually(lambda: named(server, word), 300)
         family = server.family()
         try:
+            if number == signal.SIGTERM:
+                core.suspend()  # Or it might finish loading first.
             assert server.status() == 503
             server.process.send_signal(number)
             eventually(lambda: are_gone(family), 30)

@@ -76,7 +76,8 @@ class VllmEngine(Engine):
     async def wait_for_step(self) -> None:
         """The core answers between two steps, and also while it is paused or asleep."""
         client = self._core.client
-        await asyncio.gather(*map(client.check_health_generate_async, client.get_engine_ranks()))
+        probes = map(client.check_health_generate_async, client.get_engine_ranks())
+        self.paused = "sleeping" in await asyncio.gather(*probes)
 
     async def close(self) -> None:
         await super().close()

@@ -17,7 +17,6 @@ import os
 import signal
 import subprocess
 from functools import cache
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnProcess
 from typing import Any
@@ -28,11 +27,6 @@ _KEEPER = "trap '' HUP INT TERM; read _; kill -s KILL 0"
 def isolate_children() -> None:
     """Call before vLLM starts a process."""
     multiprocessing.get_context("spawn").Process = _IsolatedProcess  # type: ignore[misc]
-    # The tracker frees the shared memory of killed workers. It stays in our group, where it
-    # ignores SIGINT and SIGTERM by itself, and inherits this mask for SIGHUP.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-    resource_tracker.ensure_running()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def kill_children() -> None:
