@@ -25,8 +25,9 @@ SHORT_WAITS = ("--health-timeout", "1", "--stall-timeout", "4")
 
 @pytest.fixture
 def threads():
-    with ThreadPoolExecutor() as threads:
-        yield threads
+    threads = ThreadPoolExecutor()
+    yield threads
+    threads.shutdown(wait=False)  # After a failure, a stream may last until its gateway is killed.
 
 
 def slowly(body):
@@ -52,7 +53,9 @@ def test_a_hung_core_is_ejected_though_its_front_end_answers(new_engine, new_gat
 
     for engine in engines:
         engine.script, engine.probe_timeout = hang_the_first(engine), 0.6
-    assert generate(gateway, prompt=[5], max_tokens=3).ids == chain([5], 3)
+    body = {"prompt": [5], "max_tokens": 3, "stream": False}  # Keep-alives would defeat a timeout.
+    reply = gateway.http.post("/v1/generate", json=body).json()
+    assert reply["choices"][0]["token_ids"] == chain([5], 3)
     time.sleep(1.5)
     assert gateway.metric("tokenwire_engine_up") == 1
     for engine in engines:
@@ -176,7 +179,8 @@ def test_a_gateway_with_no_descriptors_blames_no_engine(new_engine, new_gateway,
     process.rlimit(resource.RLIMIT_NOFILE, limits)
     engine.script = chained
     assert generate(gateway, prompt=[5], max_tokens=2).ids == chain([5], 2)
-    assert "Cannot check engine" in gateway.log and "out of the pool" not in gateway.log
+    assert "Cannot check engine" in gateway.log
+    assert_nobody_was_blamed(gateway)
 
 
 def test_a_resolver_with_no_descriptors_drops_no_engine(new_engine):

@@ -46,10 +46,11 @@ class TestStockVllm:
         time.sleep(2)  # An engine that failed a stream is avoided until its next check.
         name = "tokenwire_time_to_first_token_seconds_count"
         before = gateway.metric(name)
-        with ThreadPoolExecutor() as threads:
-            replies = [threads.submit(generate, gateway, **LONG) for _ in range(2)]
-            eventually(lambda: gateway.metric(name) == before + 2, 60)
-            yield replies
+        threads = ThreadPoolExecutor()
+        replies = [threads.submit(generate, gateway, **LONG) for _ in range(2)]
+        threads.shutdown(wait=False)
+        eventually(lambda: gateway.metric(name) == before + 2, 60)
+        return replies
 
     def test_a_pause_is_no_hang(self, servers, replies):
         gateway, engines = servers
