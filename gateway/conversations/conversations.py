@@ -112,6 +112,7 @@ class Conversations:
 
     async def close(self) -> None:
         if self._tasks:
+            log.warning("Waiting for the conversation store to take withdrawals of failed turns.")
             await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
         for task in self._tasks:
             task.cancel()

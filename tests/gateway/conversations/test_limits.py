@@ -45,6 +45,7 @@ def fill(gateway, key, letters):
     clients = []
     while (client := Client(gateway, key=key)).post("x" * letters).status_code == 200:
         clients.append(client)
+        assert len(clients) < 500, "New conversations met no limit"
     assert refusal(client.post("a"), 503).code == "store_full"
     for client in clients:
         while (response := client.post("y" * letters)).status_code == 200:

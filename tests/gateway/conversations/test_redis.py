@@ -142,6 +142,24 @@ def test_a_commit_whose_answer_comes_too_late_is_withdrawn(begun):
     assert begun.two.say("a", "up", "b") == "extended"
 
 
+def test_a_gateway_that_exits_still_sends_its_withdrawals(begun, new_gateway):
+    gateway = new_gateway([begun.engine], "--store", f"redis://127.0.0.1:{begun.relay.port}")
+    told = threading.Event()
+
+    def refuse_connections():
+        begun.relay.target = free_port()
+        return told.wait(30)
+
+    begun.relay.at_commit = refuse_connections
+    refusal(Client(gateway, "shared").post("a", "up", "b"), 503)
+    told.set()
+    assert Client(gateway, "shared").request("GET").status_code == 503
+    gateway.signal_all(signal.SIGTERM)
+    eventually(lambda: "withdrawals" in gateway.log, 30)
+    begun.relay.target = begun.server.port
+    assert (gateway.exit_code(), begun.two.shape()) == (0, [1])
+
+
 def test_a_commit_whose_connection_breaks_is_stored_once(begun):
     begun.relay.at_commit = lambda: False
     assert begun.one.say("a", "up", "b") == "extended"
