@@ -47,10 +47,16 @@ class Conversations:
         """The tree's memory is freed on leaving, even if an error's traceback still names it."""
         withdrawn = tuple(self._withdrawing.get(name, ()))
         records = await self.store.read(name, hold)
+
+        def while_wanted() -> Iterator[bytes]:
+            for record in records:
+                hold(0)
+                yield record
+
         try:
             hold(len(records) * _TURN_BYTES)
             tree, seen = await run_sized(
-                len(records) * 16, lambda: (Tree(records, withdrawn), Seen.of(records))
+                len(records) * 16, lambda: (Tree(while_wanted(), withdrawn), Seen.of(records))
             )
         finally:
             records = ()

@@ -22,7 +22,10 @@ _NAMING_BYTES = 48
 """A record's first bytes hold its id, and so tell it from any other."""
 
 Hold = Callable[[int], None]
-"""Is told of memory that is about to be used, and raises to stop the work."""
+"""Is told of memory that is about to be used, and raises to stop the work.
+
+With 0 it only checks that the work is still wanted, and may be called from a thread.
+"""
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,9 +125,9 @@ def _holding(exchange: Exchange) -> Iterator[Hold]:
     def hold(size: int) -> None:
         nonlocal held
         _check_client(exchange)
-        size = min(size, budget.capacity // 4 - held)
-        budget.take(exchange.owner, size, held)
-        held += size
+        if size := min(size, budget.capacity // 4 - held):
+            budget.take(exchange.owner, size, held)
+            held += size
 
     try:
         yield hold

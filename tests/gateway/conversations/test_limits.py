@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.api.exchange import disconnected
 from gateway.chat.chat import Prompt
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.opening import OpenTurn, Sampled
@@ -98,6 +99,24 @@ def test_a_conversation_has_a_limit_on_replies(store):
 
     address = "".join(store()[1:]) or "memory"
     assert asyncio.run(run(Conversations(Settings(store=address)))) == MAX_RECORDS
+
+
+def test_building_a_tree_stops_when_its_client_leaves():
+    checks = []
+
+    def hold(size):
+        checks.append(size)
+        if len(checks) == 10:
+            raise disconnected()
+
+    async def run(conversations):
+        records = [make_withdrawal("a")] * 1000
+        await conversations.store.append(":model:id", records, Seen(), extends=False)
+        async with conversations.reading(":model:id", hold):
+            pass
+
+    with pytest.raises(ApiError, match="left"):
+        asyncio.run(run(Conversations(Settings())))
 
 
 def test_one_key_cannot_fill_the_store(engine, new_gateway, store):
