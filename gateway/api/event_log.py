@@ -5,15 +5,19 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, bisect_right
 
+_OFFSET_BYTES = 8
+
 
 class EventLog:
     """A stream's newest events, numbered from 1. One buffer holds them, so freeing is instant."""
 
-    __slots__ = ("_data", "_ends", "count")
+    __slots__ = ("_data", "_ends", "count", "size")
 
     def __init__(self) -> None:
         self.count = 0
         """Events so far, which is also the number of the last."""
+        self.size = 0
+        """Bytes of memory."""
         self._data = bytearray()
         self._ends = array("Q", [0])
         """Offsets in the whole stream: where `_data` starts, then where each kept event ends."""
@@ -23,17 +27,14 @@ class EventLog:
         """How many of the first events are no longer kept."""
         return self.count + 1 - len(self._ends)
 
-    @property
-    def size(self) -> int:
-        return len(self._data) + self._ends.itemsize * len(self._ends)
-
-    def add(self, event: bytes) -> int:
-        """Give the event its `id:` line and keep it. Returns how much `size` grew."""
+    def add(self, event: bytes) -> bytes:
+        """Keep the event, and return it as it is kept: with its `id:` line."""
         self.count += 1
         event = b"id: %d\n%b" % (self.count, event)
         self._data += event
         self._ends.append(self._ends[-1] + len(event))
-        return len(event) + self._ends.itemsize
+        self.size += len(event) + _OFFSET_BYTES
+        return event
 
     def read(self, after: int, most_bytes: int) -> tuple[bytes, int]:
         """Whole events after number `after`, at least one, and the number of the last."""
@@ -48,4 +49,5 @@ class EventLog:
         if count > 0:
             del self._data[: ends[count] - ends[0]]
             del ends[:count]
+            self.size = len(self._data) + _OFFSET_BYTES * (len(ends) - 1)
         return before - self.size

@@ -125,10 +125,11 @@ class KeptStream:
         if MARK in event:
             event = b"".join(self.wire.long_values.fill_in(event))
         if event:
-            size = self.events.add(event)
+            events, before = self.events, self.events.size
+            event = events.add(event)
             for reader in self.readers:
-                reader.on_writable()
-            self.keeper.grow(self, size)
+                reader.on_event(event, events.count)
+            self.keeper.grow(self, events.size - before)
 
 
 class Reader:
@@ -162,6 +163,15 @@ class Reader:
     def keep_alive(self, now: float, interval: float) -> None:
         if not (self._is_waiting or self._done.done()):
             self._outlet.keep_alive(now, interval)
+
+    def on_event(self, event: bytes, number: int) -> None:
+        """A reader that is up to date needs no search of the log."""
+        is_held = self._is_waiting or self._outlet.is_full or self._done.done()
+        if number == self._sent + 1 and not (is_held or self._stream.has_ended):
+            self._sent = number
+            self._outlet.send_chunk(event)
+        else:
+            self.on_writable()
 
     def on_writable(self) -> None:
         events = self._stream.events

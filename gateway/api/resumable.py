@@ -49,6 +49,7 @@ class ResumableStreams:
         self._size = 0
         self._limit = settings.resume_bytes
         self._key_limit = self._limit // 2 if settings.has_several_keys else self._limit
+        self._stream_limit = self._limit // 16
         self._share = self._limit // max(len(set(settings.api_key)), 1)
         self._batch = int(self._limit * _FREED_AT_ONCE) + 1
         self._by_owner: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
@@ -90,8 +91,9 @@ class ResumableStreams:
     def grow(self, stream: KeptStream, size: int) -> None:
         """Count bytes that a stream has added, and drop old events if that passes a limit."""
         usage = self._by_owner[stream.owner]
-        self._count(usage, size)
-        if (excess := stream.size - self._limit // 16) > 0:
+        usage.size += size
+        self._size += size
+        if (excess := stream.events.size - self._stream_limit) > 0:
             self._count(usage, -stream.events.drop_oldest(excess + self._batch // 16))
         if usage.size > self._key_limit:
             self._shrink(usage, self._key_limit - self._batch)

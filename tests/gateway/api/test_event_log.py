@@ -10,8 +10,9 @@ def test_it_agrees_with_a_list(steps, piece):
     size = log.size
     for step in steps:
         if isinstance(step, bytes):
-            size += log.add(step)
             events.append(b"id: %d\n%b" % (len(events) + 1, step))
+            assert log.add(step) == events[-1]
+            size += len(events[-1]) + 8
         else:
             freed = log.drop_oldest(step)
             size -= freed
