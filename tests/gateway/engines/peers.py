@@ -20,12 +20,12 @@ encode = msgspec.msgpack.encode
 
 
 @contextlib.asynccontextmanager
-async def opened(kind, url):
+async def opened(kind, url, health_timeout=30):
     escaped = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: escaped.append(context))
     async with make_session() as session:
         engine = kind(Server(session, url))
-        await engine.open(30)
+        await engine.open(health_timeout)
         try:
             yield engine
         finally:
@@ -38,12 +38,12 @@ def http_engine(url):
 
 
 @contextlib.asynccontextmanager
-async def scripted_link():
+async def scripted_link(health_timeout=30):
     """A `LinkEngine`, and the socket at the link's other end."""
     accepted, is_over = asyncio.Future(), asyncio.Event()
 
     async def link(request):
-        socket = web.WebSocketResponse(max_msg_size=0, timeout=0.1)
+        socket = web.WebSocketResponse(max_msg_size=0, timeout=0.1, autoping=False)
         await socket.prepare(request)
         info = ModelInfo(names=["toy"], root="toy", context_length=1 << 21)
         await socket.send_bytes(encode(Hello(VERSION, msgspec.Raw(encode(info)), 16 << 20, None)))
@@ -57,7 +57,7 @@ async def scripted_link():
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port).start()
     try:
-        async with opened(LinkEngine, f"http://127.0.0.1:{port}") as engine:
+        async with opened(LinkEngine, f"http://127.0.0.1:{port}", health_timeout) as engine:
             try:
                 yield engine, await accepted
             finally:

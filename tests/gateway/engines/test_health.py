@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from aiohttp import WSMsgType
 
 from gateway.engines.pool import Pool
 from gateway.engines.remote import make_session
 from gateway.engines.timing import fair_timeout
 from gateway.engines.upstreams import Upstreams
 from gateway.settings import Settings
+from tests.gateway.engines.peers import scripted_link
 from tests.support.scripted import chain, chained, paced
 from tests.support.servers import eventually
 from tests.support.sse import generate, refusal
@@ -106,12 +108,10 @@ def test_an_idle_engine_whose_core_hangs_is_ejected(new_engine, monkeypatch):
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("over_a_link", [False, True])
-def test_a_stall_of_the_gateway_is_not_the_engines(new_engine, new_gateway, threads, over_a_link):
+def test_a_stall_of_the_gateway_is_not_the_engines(new_engine, new_gateway, threads):
     engine = new_engine()
-    upstream = new_gateway([engine]) if over_a_link else engine
-    gateway = new_gateway([upstream], "--health-timeout", "1")
-    engine.script = [7, 6.0, 1]
+    gateway = new_gateway([engine], "--health-timeout", "1")
+    engine.script = [7, 4.0, 1]
     reply = threads.submit(generate, gateway, prompt=[5])
     eventually(lambda: engine.running)
 
@@ -120,19 +120,26 @@ def test_a_stall_of_the_gateway_is_not_the_engines(new_engine, new_gateway, thre
         gateway.signal_all(signal.SIGSTOP)
         return 200
 
-    if over_a_link:  # Stop it while the engine tier owes it both a check's answer and a pong.
-        time.sleep(1.2)
-        upstream.signal_all(signal.SIGSTOP)
-        time.sleep(0.7)
-        gateway.signal_all(signal.SIGSTOP)
-        upstream.signal_all(signal.SIGCONT)
-    else:
-        engine.health = stop_the_gateway_in_mid_check
+    engine.health = stop_the_gateway_in_mid_check
     eventually(lambda: psutil.Process(gateway.process.pid).status() == psutil.STATUS_STOPPED)
-    time.sleep(3.2)
+    time.sleep(2)
     gateway.signal_all(signal.SIGCONT)
     assert reply.result().ids == [7, 1]
     assert_nobody_was_blamed(gateway)
+
+
+def test_a_links_heartbeat_outlasts_a_stall_and_finds_a_dead_peer():
+    async def scenario():
+        async with scripted_link(health_timeout=0.5) as (engine, peer):
+            assert (await peer.receive()).type is WSMsgType.PING
+            time.sleep(1.5)
+            await asyncio.sleep(0.01)
+            await peer.pong()
+            assert (await peer.receive(10)).type is WSMsgType.PING
+            assert not engine.exited.done()
+            await asyncio.wait_for(engine.exited, 30)
+
+    asyncio.run(scenario())
 
 
 def test_a_timeout_counts_no_stall_and_still_ends():

@@ -61,7 +61,7 @@ MESSAGES = {
     "biases": (lambda: [request(logit_bias=dict.fromkeys(range(MILLION), 999.0))], "refused"),
     "lists as a schema": (lambda: [request(structured_outputs={"json": array_of(FULL, b"\x90")})], "refused"),
     "an unknown field": (lambda: [request() | {"more": array_of(FULL, b"\x80")}], "refused"),
-    "many requests": (lambda: [request([], stop_token_ids=[5] * 100)] * 30_000, "refused"),
+    "many requests": (lambda: [request([], stop_token_ids=[5] * 100)] * 100_000, "refused"),
     "many aborts": (lambda: array_of(FULL, b"\xa0"), None),
     "deep": (lambda: msgspec.Raw(b"\x91" * MILLION + b"\x00"), None),
 }  # fmt: skip
@@ -248,7 +248,7 @@ def test_an_upstream_that_goes_on_after_the_end_is_left(gateway, engine):
 
 def test_request_bodies_are_not_kept(new_engine, new_gateway):
     engine = new_engine()
-    gateway = new_gateway([engine])
+    gateway = new_gateway([engine], "--health-timeout", "120")
 
     def forget_the_schema(body):
         del body["sampling_params"]["structured_outputs"]
@@ -269,7 +269,12 @@ def test_request_bodies_are_not_kept(new_engine, new_gateway):
         head = (
             f"POST /v1/generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
         )
+        engine.frozen = True  # As a busy server does, it takes connections and answers none yet.
         client.sendall(head.encode() + data)
+        eventually(lambda: gateway.metric("tokenwire_streams") == 128, 90)
+        time.sleep(2)
+        assert process.memory_info().rss - before < 80 << 20
+        engine.frozen = False
         eventually(lambda: engine.running == 128, 90)
         assert process.memory_info().rss - before < 80 << 20
     eventually(lambda: not engine.running)
