@@ -115,7 +115,8 @@ CASES = [
     Case("2,048 prompts with 256 stops", lambda s: post(
         COMPLETIONS, prompt=[text(20)] * int(s * 2048), stop=long_stops(1), max_tokens=2)),
     Case("1 MiB schema, `n` 128", lambda s: post(
-        GENERATE, prompt="Hi", n=128, response_format=schema(s * common.MAX_SCHEMA_BYTES), **ONE)),
+        GENERATE, prompt='"Hi"', n=128, response_format=schema(s * common.MAX_SCHEMA_BYTES),
+        **ONE)),
     Case("`resume_from` under long stops", lambda s: post(
         GENERATE, prompt=[A], resume_from=[A] * int(s * 131000), stop=long_stops(1),
         max_tokens=int(s * 131000) + 1)),
@@ -134,7 +135,8 @@ CASES = [
     Case("Arguments full of values", lambda s: post(
         CHAT, messages=calls(1, json.dumps({"a": [1] * int(s * BODY / 3)})), **ONE)),
     Case("Messages and tools", lambda s: post(
-        CHAT, messages=said("Hi") * int(s * MAX_MESSAGES), tools=tools(s * MAX_TOOLS), **ONE)),
+        CHAT, messages=said("Hi") * int(s * MAX_MESSAGES), tools=tools(s * MAX_TOOLS),
+        tool_choice="none", **ONE)),
     Case("A message of markers", lambda s: post(
         CHAT, messages=said(repeat("<|im_end|>철<", s * BODY)), **ONE)),
     Case("4 KB chats, 1,000 at once", lambda s: post(CHAT, messages=calls(80), **ONE), copies=1000),

@@ -26,7 +26,7 @@ class ValueCount:
     """Strings, arrays and objects, which cost several times what a number does."""
 
 
-def count_values(text: bytes) -> ValueCount:
+def count_values(text: bytes | bytearray) -> ValueCount:
     """Exact for valid JSON, but that an empty array or object counts twice in the total.
 
     Raises for a number that is too long, since the time to parse one grows with its square.

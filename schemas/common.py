@@ -137,7 +137,7 @@ class SamplerOptions(Schema):
     """0 or -1 turns it off."""
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE] | None = None
-    """Choice `i` of a prompt samples with `seed + i`."""
+    """Choice `i` of a prompt samples with `seed + i`. -1 is no seed, as in vLLM."""
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None

@@ -61,7 +61,7 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     return parsed
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def _parse(body: bytearray) -> dict[str, Any]:
     try:
         value = from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:

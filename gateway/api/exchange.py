@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from gateway.state import Gateway
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_SECONDS_TO_READ_MORE = 5e-4
+"""What the next pass of the loop spends on a socket that has more of a body."""
 _TRACEPARENT = re.compile(TRACEPARENT)
 _ids = random.Random()  # Our own, since vLLM seeds the global one alike in every replica.
 _encode = msgspec.json.Encoder().encode
@@ -113,22 +115,23 @@ class Exchange:
             self.gateway.budget.give_back(self.owner, self._held)
             self._held = 0
 
-    async def read_body(self) -> bytes:
+    async def read_body(self) -> bytearray:
         limit = self.gateway.settings.max_body_bytes
         declared = int(self.headers.get(b"content-length", 0))
-        chunks: list[bytes] = []
-        received, has_more = 0, True
-        while max(declared, received) <= limit:
+        body, has_more = bytearray(), True
+        while max(declared, len(body)) <= limit:
             if not has_more:
-                self.body_size = received
-                await take_turn()
-                return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+                self.body_size = len(body)
+                if body.startswith(codecs.BOM_UTF8):
+                    del body[: len(codecs.BOM_UTF8)]
+                return body
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise disconnected()
             self.hold(len(message["body"]))
-            chunks.append(message["body"])
-            received, has_more = received + len(message["body"]), message["more_body"]
+            body += message["body"]
+            has_more = message["more_body"]
+            await take_turn(_SECONDS_TO_READ_MORE * has_more)
         raise ApiError(413, "body_too_large", f"The body is over {limit} bytes.")
 
     async def send(self, message: Message) -> None:

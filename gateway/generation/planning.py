@@ -143,7 +143,7 @@ class Planner:
             if not (known & (not given_as_ids or self.check_ids(prompt, prompt_param))):
                 job.unchecked.add(len(job.requests))
             for index in range(options.n):
-                seed = None if options.seed is None else _wrapped(options.seed + index)
+                seed = _seed_of(options.seed, index)
                 job.requests.append(
                     EngineRequest(
                         prompt=prompt,
@@ -211,8 +211,12 @@ class Planner:
         )
 
 
-def _wrapped(seed: int) -> int:
-    return (seed + 2**63) % 2**64 - 2**63
+def _seed_of(seed: int | None, index: int) -> int | None:
+    """vLLM takes -1 for no seed. So do we, and no other seed may count up to it."""
+    if seed is None or seed == -1:
+        return None
+    counted = seed + index + (seed < -1 <= seed + index)
+    return (counted + 2**63) % 2**64 - 2**63
 
 
 def _check_totals(job: Job, n: int) -> None:

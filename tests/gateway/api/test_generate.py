@@ -236,3 +236,10 @@ def test_an_unknown_model_or_route(gateway):
 def test_an_offer_of_http2_does_not_lose_the_body(gateway):
     headers = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
     assert generate(gateway, headers, prompt="h2c", max_tokens=2).usage["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize(("seed", "seeds"), [(-1, [None] * 3), (-2, [-2, 0, 1])])
+def test_no_engine_gets_the_seed_that_vllm_takes_for_none(gateway, engine, seed, seeds):
+    generate(gateway, prompt="a", max_tokens=1, n=3, seed=seed)
+    sent = [request["sampling_params"].get("seed") for request in engine.requests]
+    assert sorted(sent, key=str) == seeds
