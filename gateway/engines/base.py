@@ -10,12 +10,15 @@ import asyncio
 import enum
 import logging
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
 from typing import Annotated, Any
 
 import msgspec
 import numpy
+
+from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +166,9 @@ class Engine(ABC):
         """Resolves, with the reason, if this object can never serve again."""
         self._busy_since = self.last_output
         self._listeners: dict[str, Listener] = {}
+        self._failed: OrderedDict[str, tuple[Listener, Failure]] = OrderedDict()
+        """Requests whose listeners have yet to hear that they failed."""
+        self._reporting: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -187,11 +193,18 @@ class Engine(ABC):
         """The listener hears nothing more. Harmless if the request has ended."""
         if self._listeners.pop(request_id, None) is not None:
             self._cancel(request_id)
+        else:
+            self._failed.pop(request_id, None)
+
+    def give_up(self, request_id: str, failure: Failure) -> None:
+        """Abort a request, and tell its listener why. Harmless if the request has ended."""
+        if request_id in self._listeners:
+            self._cancel(request_id)
+            self._fail(request_id, failure)
 
     def abort_all(self, failure: Failure) -> None:
         for request_id in list(self._listeners):
-            self._cancel(request_id)
-            self._fail(request_id, failure)
+            self.give_up(request_id, failure)
 
     def stats(self) -> dict[str, float]:
         """The scheduler's figures, from an engine that reports them."""
@@ -209,6 +222,8 @@ class Engine(ABC):
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._reporting is not None:
+            await asyncio.wait([self._reporting])
 
     @abstractmethod
     def _start(self, request: EngineRequest) -> None: ...
@@ -230,6 +245,17 @@ class Engine(ABC):
 
     def _fail(self, request_id: str, failure: Failure) -> None:
         if (listener := self._listeners.pop(request_id, None)) is not None:
+            self._failed[request_id] = listener, failure
+            if self._reporting is None or self._reporting.done():
+                self._reporting = asyncio.create_task(self._report_failures())
+
+    async def _report_failures(self) -> None:
+        """Thousands may fail together, and each listener may start its request elsewhere."""
+        while True:
+            await take_turn()
+            if not self._failed:
+                return
+            request_id, (listener, failure) = self._failed.popitem(last=False)
             listener(Delta(request_id, [], failure=failure), monotonic())
 
     def _exit(self, reason: str, failure: Failure = _STOPPED) -> None:

@@ -12,18 +12,22 @@ from typing import cast
 
 import aiohttp
 
+from gateway.pacing import take_turn
+
 _LONG_READ = 1 << 14
 _TAIL_SECONDS = 1.0
+_CLOSE_SECONDS = 5e-5  # What the event loop and aiohttp spend later on a closed connection.
 
 
 class BodyReader(asyncio.Protocol):
     """Reads one response. A subclass takes its bytes in `on_body`."""
 
-    __slots__ = ("_content", "_done", "_inner", "_tail_timer", "_transport")
+    __slots__ = ("_content", "_done", "_inner", "_is_cut", "_tail_timer", "_transport")
 
     def __init__(self) -> None:
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tail_timer: asyncio.TimerHandle | None = None
+        self._is_cut = False
 
     def on_body(self, data: bytes) -> None:
         raise NotImplementedError
@@ -53,8 +57,12 @@ class BodyReader(asyncio.Protocol):
         transport.set_protocol(self)
         try:
             await self._done
+            if self._is_cut:
+                await take_turn(_CLOSE_SECONDS)
         finally:
             self._end()
+            if self._is_cut:
+                transport.close()
 
     def data_received(self, data: bytes) -> None:
         content = self._content
@@ -80,8 +88,11 @@ class BodyReader(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def eof_received(self) -> bool | None:
-        return self._inner.eof_received()
+    def eof_received(self) -> bool:
+        """A server that dies ends all its connections at once, so each is closed in its turn."""
+        self._is_cut = True
+        self._settle()
+        return self._transport.can_write_eof()  # TLS cannot stay half open.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._inner.connection_lost(exc)

@@ -16,7 +16,15 @@ import pytest
 import uvloop
 from websockets.exceptions import ConnectionClosed
 
-from gateway.engines.base import UNREADABLE, Delta, Fault, PackedScores, Score
+from gateway.engines.base import (
+    UNREADABLE,
+    Delta,
+    EngineRequest,
+    Fault,
+    PackedScores,
+    Sampling,
+    Score,
+)
 from gateway.engines.link_messages import Step
 from tests.gateway.engines.peers import (
     ask,
@@ -280,3 +288,28 @@ def test_request_bodies_are_not_kept(new_engine, new_gateway):
     eventually(lambda: not engine.running)
     engine.reset()
     assert generate(gateway, prompt=[5], max_tokens=2).ids == chain([5], 2)
+
+
+def test_many_streams_fail_a_few_in_each_pass():
+    """Each listener may move its stream, with a long prompt, to another engine."""
+    heard = []
+
+    def listener(delta, now):
+        heard.append(delta.request_id)
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+
+    async def scenario():
+        async with scripted_link() as (engine, peer), short_passes():
+            for name in map(str, range(400)):
+                sampling = Sampling(max_tokens=1)
+                engine.submit(EngineRequest(id=name, prompt=[5], sampling=sampling), listener)
+            await peer.close()
+            await engine.exited
+            engine.abort("399")
+            await engine.close()
+            await asyncio.sleep(0.01)
+
+    uvloop.run(scenario())
+    assert heard == list(map(str, range(399)))
