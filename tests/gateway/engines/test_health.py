@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 import socket
@@ -10,13 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import uvloop
 from aiohttp import WSMsgType
+from websockets.frames import Frame, Opcode
 
+from gateway.api.listening import HttpServer, listen
 from gateway.engines.pool import Pool
 from gateway.engines.remote import make_session
 from gateway.engines.timing import fair_timeout
 from gateway.engines.upstreams import Upstreams
 from gateway.settings import Settings
+from gateway.state import Gateway
 from tests.gateway.engines.peers import scripted_link
 from tests.support.scripted import chain, chained, paced
 from tests.support.servers import eventually
@@ -140,6 +145,39 @@ def test_a_links_heartbeat_outlasts_a_stall_and_finds_a_dead_peer():
             await asyncio.wait_for(engine.exited, 30)
 
     asyncio.run(scenario())
+
+
+def test_an_engines_heartbeat_outlasts_its_stall_and_finds_a_dead_peer():
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "websocket.accept"})
+        await receive()
+
+    async def scenario():
+        loop = asyncio.get_running_loop()
+        server = HttpServer(app, Gateway(Settings(reader_timeout=0.5)).clients)
+        listener = listen("127.0.0.1", 0)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        async with make_session() as session, session.ws_connect(url, autoping=False) as link:
+            ping = await link.receive(30)
+            frame = Frame(Opcode.PONG, bytes(ping.data)).serialize(mask=True)
+
+            def answer_and_stall():  # In a socket's callback, where steps are delivered.
+                loop.remove_reader(near)
+                os.write(link.get_extra_info("socket").fileno(), frame)
+                time.sleep(2)
+
+            near, far = socket.socketpair()
+            with near, far:
+                loop.add_reader(near, answer_and_stall)
+                far.send(b"x")
+                assert (await link.receive(30)).type is WSMsgType.PING
+            assert (await link.receive(30)).type is WSMsgType.CLOSE
+        server.should_exit = True
+        await serving
+
+    uvloop.run(scenario())
 
 
 def test_a_timeout_counts_no_stall_and_still_ends():

@@ -88,10 +88,12 @@ def test_a_gateway_that_stops_reading_stalls_no_other_and_is_dropped(new_engine,
     back = new_gateway([engine], "--reader-timeout", "2")
     flood = [[300] * 100] * 39 + [HANG]
     engine.script = lambda body: flood if body["token_ids"] == [9] else [1]
+    engine.core_frozen = True  # Or the link may be dropped before the last request has begun.
     with open_link(back, max_queue=1) as stuck:
         for number in range(12):  # About 14 MB, which is more than the kernel holds.
             submit(stuck, str(number), prompt=[9], max_tokens=4000, logprobs=24)
         eventually(lambda: engine.running == 12)
+        engine.core_frozen = False
         eventually(lambda: generate(back, prompt=[5]).ids == [1] and not engine.running, 60, 0.2)
 
 
