@@ -132,4 +132,8 @@ function operations.delete(deadline)
   return deleted == 1 and "ok" or "gone"
 end
 
-return {now, operations[ARGV[1]](unpack(ARGV, 3))}
+local has_run, outcome, page = pcall(operations[ARGV[1]], unpack(ARGV, 3))
+if has_run then return {now, outcome, page} end
+-- Redis 6 would bury a command's code, such as READONLY or OOM, in an error of the script.
+local text = type(outcome) == "table" and outcome.err or outcome
+return {err = string.match(text, "%-(%u%u+ [^\r\n]*)") or text}
