@@ -119,6 +119,11 @@ class Source:
             return False
         return not self._obstacle(Fault.BROKE, self._candidates())
 
+    def leave(self, failure: Failure) -> None:
+        """Give up on the engine. The listener hears of `failure` in its turn."""
+        if self._engine is not None:
+            self._engine.give_up(self._id, failure)
+
     def skip_replayed(self, delta: Delta) -> Delta:
         """`delta` without the ids that the client already has."""
         count = min(self.to_replay, len(delta.token_ids))
