@@ -17,9 +17,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from gateway.api.step_queue import queue_step, run_step
+from gateway.api.step_queue import charge, queue_step, run_step
 
 _MAX_WAITING_BYTES = 256 << 10
+_SECONDS_A_READ = 2e-4
 _LINGER_SECONDS = 2
 _STUCK_SECONDS = 2
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -79,6 +80,7 @@ class ClientSocket(asyncio.Protocol):
         self._has_turn = False
         self._is_paused = False
         self._discards = False
+        self._waits_to_discard = False
         self._is_closing = False
         self._speaker_is_gone = False
         self._undelivered = 0
@@ -90,6 +92,7 @@ class ClientSocket(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._discards:
             self._quiet_for = 0
+            self._discard_in_turn()
             return
         self._waiting += data
         if not self._has_turn:
@@ -107,7 +110,8 @@ class ClientSocket(asyncio.Protocol):
         """Throw away all input from now on. Only by reading on can we see the client leave."""
         self._discards = True
         self._waiting = bytearray()
-        self._regulate()
+        if not self._transport.is_reading():
+            self._discard_in_turn()
 
     @property
     def is_backed_up(self) -> bool:
@@ -137,10 +141,22 @@ class ClientSocket(asyncio.Protocol):
         del self._waiting[:size]
         return bool(size and self._waiting)
 
+    def _discard_in_turn(self) -> None:
+        """Left to itself, the loop reads megabytes from each such socket in every pass."""
+        if not self._waits_to_discard:
+            self._waits_to_discard = True
+            self._regulate()
+            queue_step(self._discard_more)
+
+    def _discard_more(self) -> None:
+        self._waits_to_discard = False
+        self._regulate()
+        charge(_SECONDS_A_READ)
+
     def _regulate(self) -> None:
         if self._transport.is_closing():
             return
-        if self.is_backed_up:
+        if self.is_backed_up or self._waits_to_discard:
             self._transport.pause_reading()
         else:
             self._transport.resume_reading()

@@ -15,6 +15,7 @@ _SECONDS_A_PASS = 0.003
 """For the queue, and as much again for steps that run at once."""
 
 _steps: deque[Callable[[], object]] = deque()
+_deadline = 0.0
 _spent: float | None = None
 """Seconds of this pass that `run_step` has used. None before its first."""
 
@@ -40,15 +41,22 @@ def queue_step(step: Callable[[], object]) -> None:
     _steps.append(step)
 
 
+def charge(seconds: float) -> None:
+    """For a queued step that leaves the loop work which no clock here would see."""
+    global _deadline
+    _deadline -= seconds
+
+
 def _begin_pass() -> None:
     global _spent
     _spent = None
 
 
 def _run() -> None:
-    deadline = monotonic() + _SECONDS_A_PASS
+    global _deadline
+    _deadline = monotonic() + _SECONDS_A_PASS
     try:
-        while _steps and monotonic() < deadline:
+        while _steps and monotonic() < _deadline:
             try:
                 _steps[0]()  # Still queued, so that a step which it adds starts no second run.
             finally:
