@@ -19,7 +19,7 @@ from gateway.clock import run_clock
 from gateway.engines.base import Failure, Fault
 from gateway.engines.startup import kill_loading_engine, run_engines
 from gateway.errors import UnavailableError
-from gateway.memory import return_freed_memory, settle_memory
+from gateway.memory import map_large_buffers, return_freed_memory, settle_memory
 from gateway.settings import Settings
 from gateway.state import Gateway
 from gateway.threads import run_in_thread
@@ -124,6 +124,8 @@ class Server:
         log.info("Listening on %s", url)
         while not self._gateway.pool.ready:
             await asyncio.sleep(0.02)
+        if all(engine.name != "local" for engine in self._gateway.pool.ready):
+            map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
         key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
         body = '{"prompt": "The capital of France is", "max_tokens": 16}'
         log.info(
