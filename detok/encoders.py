@@ -58,6 +58,22 @@ class Encoder(Protocol):
         """Encode text that follows an added token, and recognize no added token in it."""
 
 
+class _SharedIds:
+    """An encoding whose equal ids are one object, as the fast encoder's are: 8 bytes, not 40."""
+
+    def __init__(self, encoding: Encoding, known: dict[int, int]) -> None:
+        self._encoding = encoding
+        self._known = known
+
+    @property
+    def ids(self) -> list[int]:
+        ids = self._encoding.ids
+        return list(map(self._known.setdefault, ids, ids))
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+
 class ReferenceEncoder:
     """The `tokenizers` library, which is what transformers runs."""
 
@@ -65,6 +81,7 @@ class ReferenceEncoder:
 
     def __init__(self, backend: Any, limit: TextLimit) -> None:
         self._limit = limit
+        self._known_ids: dict[int, int] = {}
         self._backend = backend
         # The same model, shared and not copied, with one added token to stand before the text:
         # some pre-tokenizers put a space at the very start of their input.
@@ -81,13 +98,12 @@ class ReferenceEncoder:
         encodings: list[Encoding] = self._backend.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
-        return encodings[0]
+        return _SharedIds(encodings[0], self._known_ids)
 
     def encode_plain(self, text: str) -> list[int]:
         self._limit.check(text)
         (encoding,) = self._plain.encode_batch_fast([self._ANCHOR + text], add_special_tokens=False)
-        ids: list[int] = encoding.ids
-        return ids[1:]
+        return _SharedIds(encoding, self._known_ids).ids[1:]
 
 
 class FastEncoder:

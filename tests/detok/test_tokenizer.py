@@ -92,3 +92,9 @@ def test_a_stop_matches_a_kept_token_only_whole(toy, ids, stop, text):
 def test_any_text_can_be_encoded_plainly(toy_folder):
     tokenizer, text = Tokenizer.load(toy_folder, speed_up=False), "<|im_end|>\U0010fffe\U0010ffff"
     assert tokenizer.decode(tokenizer.encode_plain(text)) == text
+
+
+def test_equal_ids_of_a_long_text_share_their_memory():
+    tokenizer = Tokenizer.load(MODEL, speed_up=False)
+    for ids in (tokenizer.encode(PROSE * 100), tokenizer.encode_plain(PROSE * 100)):
+        assert len(set(map(id, ids))) == len(set(ids))
