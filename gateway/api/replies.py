@@ -61,8 +61,9 @@ async def prepare_generation(exchange: Exchange, job: Job) -> Generation:
         request.traceparent, request.cache_salt = traceparent, salt
     tokenizer = gateway.served.tokenizer
     # A choice decodes `resume_from`, and reads its prompt back to the last ordinary token.
+    work_per_id = 128 if job.stop else 8  # Stops are matched letter by letter, and ids can be long.
     return await run_sized(
-        8 * len(job.resume_from) + 16 * len(job.requests) + job.engine_bytes // 64,
+        work_per_id * len(job.resume_from) + 16 * len(job.requests) + job.engine_bytes // 64,
         lambda: Generation(job, tokenizer, gateway.traffic, exchange.owner, exchange.arrived),
     )
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import msgspec
 
 from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling
@@ -34,10 +35,10 @@ _TEXT_BYTES_PER_TOKEN = 8
 
 
 def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:
-    text = json.dumps(schema)
-    if len(text) > MAX_SCHEMA_BYTES:
+    data = msgspec.json.encode(schema)  # json.dumps can take 0.15 s over a schema's floats.
+    if len(data) > MAX_SCHEMA_BYTES:
         raise BadRequestError(f"The JSON schema is over {MAX_SCHEMA_BYTES} bytes.", param)
-    return {"json": text}
+    return {"json": data.decode()}
 
 
 def grammar_of(response_format: ResponseFormat | None) -> dict[str, Any] | None:

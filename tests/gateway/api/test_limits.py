@@ -91,6 +91,13 @@ def test_what_users_really_bring_is_taken(wide):
     assert wide.http.post(CHAT, json={"messages": [message], "max_tokens": 1}).status_code == 200
 
 
+def test_a_schema_is_measured_as_its_client_wrote_it(wide):
+    definition = {"title": "é" * 500_000, "enum": [0.5, 10**30]}
+    generate(wide, prompt=[5], max_tokens=1, response_format=schema(definition))
+    sent = wide.engine.last["sampling_params"]["structured_outputs"]["json"]
+    assert json.loads(sent) == definition
+
+
 def collections_in(schema):
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "tuple"):
