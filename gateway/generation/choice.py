@@ -115,8 +115,7 @@ class Choice:
         """Leave an engine that is healthy but has gone quiet on us, if that costs nothing."""
         started = self._last_step > self._submitted_after
         if started and now - self._last_step > timeout and self._source.can_leave():
-            self._source.close()
-            self._on_delta(Delta("", [], failure=_STALLED), now)
+            self._source.leave(_STALLED)
 
     def _resume(self, known: list[int]) -> Update | None:
         """Take the ids that the client has. Return the last update, if they end the output."""
