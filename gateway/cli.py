@@ -13,7 +13,7 @@ from importlib import metadata
 from pydantic import ValidationError
 
 from gateway.errors import StartupError
-from gateway.request_log import reserve_standard_output
+from gateway.serving.request_log import reserve_standard_output
 from gateway.settings import DEFAULT_MODEL, Settings
 
 
@@ -93,14 +93,14 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
 
     import uvloop
 
-    from gateway.server import serve
+    from gateway.server.lifecycle import serve
 
     _set_up_logs()
     uvloop.run(serve(settings, vllm_arguments))
 
 
 def _tokens(model: str, text: str | None, ids: str | None) -> None:
-    from gateway.model import load_tokenizer
+    from gateway.engines.model_info import load_tokenizer
     from gateway.tokens import parse_ids, print_tokens
 
     token_ids = parse_ids(ids or "")

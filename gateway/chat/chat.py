@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detok import Tokenizer
-from gateway.chat.forced import any_call_grammar, named_call_grammar
+from gateway.chat.forced_calls import any_call_grammar, named_call_grammar
 from gateway.chat.parsers import ForcedCallParser, Parser, TemplateParser
 from gateway.chat.reply_format import choose_format
 from gateway.chat.template import ChatTemplate, Context

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from detok import Tokenizer
-from gateway.chat.markers import Markers
+from gateway.chat.rendering.markers import Markers
 from gateway.chat.reply_format import ReplyFormat
 from gateway.errors import BadRequestError, quoted
 from gateway.json_limits import MAX_VALUES, count_values, too_many_values

@@ -1,6 +1,6 @@
 """The engine protocol between two tokenwire processes, over one WebSocket.
 
-This file is the gateway's end, `gateway.api.routes.link` is the engine's, and `link_messages` has
+This file is the gateway's end, `gateway.http.routes.link` is the engine's, and `link_messages` has
 what passes between them.
 """
 
@@ -36,9 +36,9 @@ from gateway.engines.link_messages import (
     decode_step,
     read_step,
 )
+from gateway.engines.model_info import ModelInfo
 from gateway.engines.remote import RemoteEngine, Server, UnfitError
 from gateway.engines.timing import fair_timeout
-from gateway.model import ModelInfo
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from gateway.engines.base import (
     PackedScores,
     Sampling,
 )
-from gateway.model import ModelInfo
+from gateway.engines.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 

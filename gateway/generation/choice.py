@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from detok import Tokenizer
 from gateway.engines.base import Delta, Failure, Fault, Score
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
+from gateway.generation.failover import Source
 from gateway.generation.job import Lane, Sink, Update
-from gateway.generation.source import Source
-from gateway.metrics import BOUNDS
+from gateway.serving.metrics import BOUNDS
 
 if TYPE_CHECKING:
     from gateway.generation.generation import Generation

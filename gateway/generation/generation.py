@@ -13,7 +13,7 @@ from gateway.generation.job import Job, Sink, Update
 from gateway.pacing import take_turn
 
 if TYPE_CHECKING:
-    from gateway.generation.traffic import Traffic
+    from gateway.generation.admission import Traffic
 
 
 # What an engine's adapter spends later, in tasks of its own, on each request that it is given.

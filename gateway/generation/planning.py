@@ -10,11 +10,11 @@ import msgspec
 
 from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling
-from gateway.engines.pool import Pool
+from gateway.engines.model_info import CONFIGURABLE, ModelInfo
 from gateway.errors import ApiError, BadRequestError, quoted
+from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
-from gateway.generation.source import why_it_cannot_move
-from gateway.model import CONFIGURABLE, ModelInfo
+from gateway.scheduling.pool import Pool
 from gateway.threads import run_sized
 from schemas.common import (
     MAX_CHOICES,

@@ -6,7 +6,7 @@ import pytest
 
 FREE_ALL_BUT_THE_LAST = """
 import psutil
-from gateway.memory import map_large_buffers
+from gateway.server.memory import map_large_buffers
 
 bytearray(20 << 20)  # Once it has freed this, glibc keeps smaller ones in its heap.
 map_large_buffers()

@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import os, subprocess
-from gateway.request_log import RequestLog, reserve_standard_output
+from gateway.serving.request_log import RequestLog, reserve_standard_output
 reserve_standard_output()
 log = RequestLog()
 print("python", flush=True)

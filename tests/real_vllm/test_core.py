@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
-from gateway.engines.pool import Pool
 from gateway.engines.vllm.core import Core
 from gateway.engines.vllm.engine import VllmEngine
-from gateway.generation.source import new_request_id
+from gateway.generation.failover import new_request_id
+from gateway.scheduling.pool import Pool
 from gateway.settings import Settings
 from tests.support.servers import MODEL
 

@@ -3,8 +3,8 @@
 import pytest
 
 from gateway.chat.chat import Chat
+from gateway.engines.model_info import ModelInfo
 from gateway.generation.planning import Planner
-from gateway.model import ModelInfo
 from tests.support.servers import MODEL
 
 TOOLS = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
+from gateway.engines.model_info import ModelInfo
 from gateway.engines.vllm import arguments
 from gateway.engines.vllm.processes import isolate_children
-from gateway.model import ModelInfo
 
 
 class Core:

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from detok import Tokenizer
 from gateway.chat.chat import Prompt
-from gateway.chat.forced import any_call_grammar
+from gateway.chat.forced_calls import any_call_grammar
 from schemas.messages import Tool
 from schemas.openai import ChatRequest
 from tests.support.chats import TOOLS, load_chat, make_chat

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.api.exchange import disconnected
 from gateway.chat.chat import Prompt
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.opening import OpenTurn, Sampled
 from gateway.conversations.stores import MAX_RECORDS, Seen
 from gateway.conversations.turns import make_withdrawal
 from gateway.errors import ApiError
+from gateway.http.exchange import disconnected
 from gateway.settings import Settings
 from schemas.messages import Message
 from tests.gateway.conversations.client import END, Client

@@ -11,9 +11,9 @@ from aiohttp import web
 from gateway.engines.base import EngineRequest, Sampling
 from gateway.engines.link import LinkEngine
 from gateway.engines.link_messages import PATH, VERSION, Hello
+from gateway.engines.model_info import ModelInfo
 from gateway.engines.remote import Server, make_session
 from gateway.engines.vllm_http import VllmHttpEngine
-from gateway.model import ModelInfo
 from tests.support.servers import free_port
 
 encode = msgspec.msgpack.encode

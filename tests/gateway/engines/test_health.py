@@ -15,13 +15,13 @@ import uvloop
 from aiohttp import WSMsgType
 from websockets.frames import Frame, Opcode
 
-from gateway.api.listening import HttpServer, listen
-from gateway.engines.pool import Pool
 from gateway.engines.remote import make_session
 from gateway.engines.timing import fair_timeout
-from gateway.engines.upstreams import Upstreams
+from gateway.http.listening import HttpServer, listen
+from gateway.scheduling.pool import Pool
+from gateway.server.assembly import Gateway
+from gateway.serving.upstreams import Upstreams
 from gateway.settings import Settings
-from gateway.state import Gateway
 from tests.gateway.engines.peers import scripted_link
 from tests.support.scripted import chain, chained, paced
 from tests.support.servers import eventually
@@ -101,7 +101,7 @@ def test_a_long_step_does_not_fail_the_check_that_asks_for_weights(new_engine, n
 
 
 def test_an_idle_engine_whose_core_hangs_is_ejected(new_engine, monkeypatch):
-    monkeypatch.setattr("gateway.engines.pool._IDLE_INTERVAL", 0.1)
+    monkeypatch.setattr("gateway.scheduling.pool._IDLE_INTERVAL", 0.1)
     engine = new_engine()
     engine.probe_timeout = 0.2
 

@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from detok import Tokenizer
-from gateway.engines.pool import Pool
-from gateway.engines.upstreams import Upstreams
+from gateway.scheduling.pool import Pool
+from gateway.serving.upstreams import Upstreams
 from gateway.settings import Settings
 from tests.support.scripted import ScriptedVllm
 from tests.support.servers import eventually, free_port, tokenwire
@@ -99,7 +99,7 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, port)) for host in answer]
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr("gateway.engines.upstreams._DNS_INTERVAL", 0.02)
+    monkeypatch.setattr("gateway.serving.upstreams._DNS_INTERVAL", 0.02)
 
     async def scenario():
         nonlocal answer

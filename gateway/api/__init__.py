@@ -1,1 +1,0 @@
-"""HTTP: thin routes, the wire formats, and the sinks that write them."""

@@ -1,0 +1,179 @@
+"""Which engine a choice's ids come from, and how they keep coming when that engine fails.
+
+Before its first id a request is simply sent elsewhere. After that it is moved: its prompt plus its
+output become the new prompt. A request with sampler state that this would lose is replayed from the
+start instead, if it is sure to repeat itself, and the ids already sent are checked and skipped.
+`resume_from` is a move whose first engine belonged to another request.
+"""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from array import array
+
+from msgspec.structs import replace
+
+from gateway.engines.base import Delta, Engine, EngineRequest, Failure, Fault, Listener, Sampling
+from gateway.errors import BadRequestError, EngineFailedError, UnavailableError, no_engine
+from gateway.scheduling.pool import Pool
+
+_PROCESS = secrets.token_hex(6)
+_serials = itertools.count()
+
+
+def new_request_id() -> str:
+    return f"{_PROCESS}-{next(_serials)}"
+
+
+def why_it_cannot_move(sampling: Sampling) -> str | None:
+    if sampling.structured_outputs:
+        return "a grammar"
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        return "the presence and frequency penalties"
+    return None if sampling.seed is None else "a seeded sampler"
+
+
+class Source:
+    """One choice's request to the pool, across every engine that it is given to."""
+
+    __slots__ = (
+        "_affinity",
+        "_broken",
+        "_engine",
+        "_had",
+        "_id",
+        "_max_moves",
+        "_moves_left",
+        "_output",
+        "_pool",
+        "_request",
+        "_submitted_at",
+        "_tried",
+        "_weights",
+        "to_replay",
+    )
+
+    def __init__(
+        self,
+        pool: Pool,
+        request: EngineRequest,
+        output: array[int],
+        affinity: str | None,
+        max_moves: int,
+        broken: set[Engine],
+    ) -> None:
+        self._pool = pool
+        self._request = request
+        self._output = output
+        """The choice's own array, which grows as ids are sent."""
+        self._affinity = affinity
+        self._max_moves = self._moves_left = max_moves
+        self._broken = broken
+        """The engines that broke under any choice of this generation."""
+        self._tried: list[Engine] = []
+        self._engine: Engine | None = None
+        self._id = ""
+        self._submitted_at = 0
+        self._weights: str | None = None
+        """The version of the weights that made the output so far, once an engine has failed."""
+        self._had: int | None = None
+        """How long the output was when an engine last broke."""
+        self.to_replay = 0
+
+    def open(self, listener: Listener) -> None:
+        if not (engines := self._candidates()):
+            raise no_engine()
+        self._submit(engines, listener)
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.abort(self._id)
+
+    def recover(self, failure: Failure, listener: Listener) -> str:
+        """Go on with another engine and say how, or raise the error that ends the stream."""
+        if failure.fault is Fault.REFUSED:
+            raise BadRequestError(failure.message, code="engine_refused")
+        if failure.fault is Fault.LOCAL:  # Any other engine would be as far out of reach.
+            raise UnavailableError("overloaded", failure.message)
+        assert self._engine is not None
+        self._engine.suspect.set()
+        if self._output:
+            self._weights = self._weights or self._engine.weight_version
+        engines = self._candidates()
+        if obstacle := self._obstacle(failure.fault, engines):
+            message = f"{failure.message} {obstacle}"
+            if failure.fault is Fault.UNAVAILABLE:
+                raise UnavailableError("no_engine", message)
+            raise EngineFailedError(message)
+        if failure.fault is Fault.BROKE:
+            self._moves_left -= 1
+            self._broken.add(self._engine)
+            self._had = len(self._output)
+        self._submit(engines, listener)
+        return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
+
+    def can_leave(self) -> bool:
+        """Whether giving up on the engine now would not end the stream, and is called for."""
+        if self._engine is not None and self._engine.paused:
+            return False
+        return not self._obstacle(Fault.BROKE, self._candidates())
+
+    def leave(self, failure: Failure) -> None:
+        """Give up on the engine. The listener hears of `failure` in its turn."""
+        if self._engine is not None:
+            self._engine.give_up(self._id, failure)
+
+    def skip_replayed(self, delta: Delta) -> Delta:
+        """`delta` without the ids that the client already has."""
+        count = min(self.to_replay, len(delta.token_ids))
+        start = len(self._output) - self.to_replay
+        self.to_replay -= count
+        if delta.token_ids[:count] != self._output[start : start + count].tolist() or (
+            delta.finish_reason and self.to_replay
+        ):
+            raise EngineFailedError("The engine failed, and another did not repeat its output.")
+        scores = delta.scores and delta.scores[count:]
+        return replace(delta, token_ids=delta.token_ids[count:], scores=scores)
+
+    def check_weights(self) -> None:
+        """A stock vLLM names its weights only as a request ends, so look again then."""
+        if self._engine and not self._engine.has_weights(self._weights):
+            raise EngineFailedError(
+                "The engine failed, and the one that took over has other weights."
+            )
+
+    def _candidates(self) -> list[Engine]:
+        if len(self._output) > self._submitted_at:  # The earlier ones have had time to recover.
+            del self._tried[:-1]
+        return self._pool.candidates(self._request, self._tried, self._weights)
+
+    def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
+        sampling = self._request.sampling
+        repeats_itself = sampling.temperature == 0 or sampling.seed is not None
+        if self._output and not repeats_itself and (state := why_it_cannot_move(sampling)):
+            return f"The stream cannot go on elsewhere, as that would restart {state}."
+        if not engines:
+            return "No other engine can take it."
+        # A request that two engines broke on at the same place may be what breaks them.
+        suspect = self._had == len(self._output) and len(engines) == 1
+        too_many = len(self._broken | {self._engine}) > self._max_moves
+        if fault is Fault.BROKE and (self._moves_left < 1 or too_many or suspect):
+            return "The request has seen too many engines fail to be tried again."
+        return None
+
+    def _submit(self, engines: list[Engine], listener: Listener) -> None:
+        request, output = self._request, self._output
+        self._id, self._submitted_at = new_request_id(), len(output)
+        self._engine = self._pool.choose(engines, request, self._affinity)
+        self._tried.append(self._engine)
+        request = replace(request, id=self._id)
+        if output:
+            request.sampling = sampling = replace(request.sampling, prompt_logprobs=None)
+            if why_it_cannot_move(sampling):
+                self.to_replay = len(output)
+            else:
+                request.prompt = request.prompt + output.tolist()
+                sampling.max_tokens -= len(output)
+                sampling.min_tokens = max(0, sampling.min_tokens - len(output))
+        self._engine.submit(request, listener)

@@ -1,0 +1,1 @@
+"""HTTP: connections, keys, the sinks that send replies, and thin routes."""

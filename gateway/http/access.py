@@ -1,0 +1,123 @@
+"""Who may call what: the checks of a request's port, host name, origin and key."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Iterable
+from functools import lru_cache
+from hashlib import sha256
+from urllib.parse import urlsplit
+
+from gateway.errors import ApiError, quoted
+from gateway.http.exchange import Exchange
+from gateway.http.routes.pages import is_page
+from gateway.settings import Settings, is_loopback
+
+HEALTH_PATHS = frozenset({"/health", "/health/live"})
+_OWN_CREDENTIAL = "/v1/streams/"
+
+
+class Access:
+    """Refuses a request that its sender may not make, and names the owner of one that passes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._keys = _digests(settings.api_key)
+        self._admin_keys = _digests([settings.admin_key] if settings.admin_key else [])
+        self._metrics_port = settings.metrics_port
+        self._origins = frozenset(settings.origins)
+        names = {"localhost", socket.gethostname().lower()}
+        names.update(_name_in(origin.partition("://")[2]) for origin in self._origins)
+        self._names = names - {""}
+        self._is_local = is_loopback(settings.host) and not (
+            settings.allow_anonymous or "*" in self._origins
+        )
+        """Only being on this machine lets a client in, wherever no key is asked for."""
+
+    def check(self, exchange: Exchange) -> None:
+        scope = exchange.scope
+        path = scope["path"]
+        is_metrics_port = scope["server"][1] == self._metrics_port
+        if is_metrics_port and path != "/metrics":
+            raise ApiError(404, "not_found", "This port serves only /metrics.")
+        if self._is_local and (is_metrics_port or not self._keys) and path not in HEALTH_PATHS:
+            self._check_host(exchange)
+        self._check_origin(exchange)
+        if path == "/metrics":
+            if not is_metrics_port:
+                self._check_admin_key(exchange)
+        elif not (path in HEALTH_PATHS or is_page(path) or path.startswith(_OWN_CREDENTIAL)):
+            if self._keys:
+                exchange.owner = _matching_digest(exchange, self._keys, "API key")
+            exchange.connection.transport.is_trusted = True
+
+    def _check_admin_key(self, exchange: Exchange) -> None:
+        if self._admin_keys:
+            _matching_digest(exchange, self._admin_keys, "admin key")
+        elif self._keys:
+            message = "With API keys set, /metrics needs --admin-key or --metrics-port."
+            raise ApiError(404, "metrics_off", message)
+
+    def _check_host(self, exchange: Exchange) -> None:
+        """A web page can point its own name at 127.0.0.1, and then read us as its own origin."""
+        if exchange.scope["type"] == "websocket" and b"origin" not in exchange.headers:
+            return  # Another gateway's link. A browser's WebSocket always has an origin.
+        host = exchange.header(b"host")
+        name = _name_in(host[:300])
+        if host and not (name in self._names or name.endswith(".localhost") or _is_address(name)):
+            message = (
+                f"With no key, the server does not answer to the host name {quoted(host)}. Call it "
+                "as localhost, or start it with --allow-origin http://NAME or with --api-key."
+            )
+            raise ApiError(403, "host_not_allowed", message)
+
+    def _check_origin(self, exchange: Exchange) -> None:
+        """Any page that a user visits can send a POST to their localhost."""
+        origin = exchange.header(b"origin")
+        if not (
+            not origin
+            or origin in self._origins
+            or "*" in self._origins
+            or origin.partition("://")[2] == exchange.header(b"host")
+            # A browser's own word counts too, as a proxy may have rewritten Host.
+            or exchange.header(b"sec-fetch-site") == "same-origin"
+        ):
+            message = "Pages of this origin may not call the server. See --allow-origin."
+            raise ApiError(403, "origin_not_allowed", message)
+
+
+def _digests(keys: Iterable[str]) -> list[bytes]:
+    """Digests have one length, so comparing them does not give a key's length away."""
+    return [sha256(key.encode()).digest() for key in keys]
+
+
+def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str:
+    scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+    digest = sha256(key.strip()).digest()
+    matches = [hmac.compare_digest(digest, other) for other in known]
+    if scheme.lower() != b"bearer" or not key.strip():
+        message = f"This route needs an {wanted}. Send `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", message)
+    if not any(matches):
+        raise ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
+    return digest.hex()
+
+
+@lru_cache(64)
+def _name_in(host: str) -> str:
+    """A Host header's name, without its port. Empty if it has none."""
+    try:
+        return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+@lru_cache(64)
+def _is_address(name: str) -> bool:
+    """An IP address is looked up nowhere, so no page can point it at us."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

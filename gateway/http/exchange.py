@@ -1,0 +1,160 @@
+"""One request and its reply: who asked, what came of it, and the ways to read and answer."""
+
+from __future__ import annotations
+
+import codecs
+import random
+import re
+from collections.abc import Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from starlette.requests import HTTPConnection
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.errors import ApiError
+from gateway.http import chunk_writer
+from gateway.http.connection import SCOPE_KEY, Connection
+from gateway.pacing import take_turn
+from schemas.link import TRACEPARENT
+
+if TYPE_CHECKING:
+    from gateway.server.assembly import Gateway
+
+_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_SECONDS_TO_READ_MORE = 5e-4
+"""What the next pass of the loop spends on a socket that has more of a body."""
+_TRACEPARENT = re.compile(TRACEPARENT)
+_ids = random.Random()  # Our own, since vLLM seeds the global one alike in every replica.
+_encode = msgspec.json.Encoder().encode
+
+
+def to_json(value: Any) -> bytes:
+    """Raw UTF-8, but for three characters at which some clients split lines."""
+    data = _encode(value)
+    if data.isascii():
+        return data
+    return (
+        data.replace(b"\xc2\x85", b"\\u0085")
+        .replace(b"\xe2\x80\xa8", b"\\u2028")
+        .replace(b"\xe2\x80\xa9", b"\\u2029")
+    )
+
+
+def new_id() -> str:
+    """Unique, but no secret."""
+    return _ids.randbytes(16).hex()
+
+
+def disconnected() -> ApiError:
+    return ApiError(499, "disconnected", "The client left.")
+
+
+class Exchange:
+    __slots__ = (
+        "_held",
+        "_receive",
+        "_send",
+        "arrived",
+        "body_size",
+        "gateway",
+        "headers",
+        "id",
+        "outcome",
+        "owner",
+        "scope",
+        "status",
+        "usage",
+    )
+
+    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+        self.gateway = gateway
+        self.scope = scope
+        self.arrived = monotonic()
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.header(b"x-request-id")
+        self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
+        self.owner = ""
+        """Stands for the API key."""
+        self.body_size = 0
+        """How much work the body is, in bytes of plain text. `run_sized` goes by it."""
+        self.status = 0
+        self.outcome = "ok"
+        self.usage: dict[str, int] = {}
+        self._held = 0
+        self._receive = receive
+        self._send = send
+        scope["tokenwire.exchange"] = self
+
+    @staticmethod
+    def of(request: HTTPConnection) -> Exchange:
+        exchange: Exchange = request.scope["tokenwire.exchange"]
+        return exchange
+
+    @property
+    def connection(self) -> Connection:
+        connection: Connection = self.scope[SCOPE_KEY]
+        return connection
+
+    @property
+    def traceparent(self) -> str | None:
+        value = self.header(b"traceparent")
+        return value if _TRACEPARENT.fullmatch(value) else None
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1")
+
+    def hold(self, size: int) -> None:
+        """Count bytes against the memory budget until the request ends. Raises if it is full."""
+        self.gateway.budget.take(self.owner, size, self._held)
+        self._held += size
+
+    def release(self) -> None:
+        if self._held:
+            self.gateway.budget.give_back(self.owner, self._held)
+            self._held = 0
+
+    async def read_body(self) -> bytearray:
+        limit = self.gateway.settings.max_body_bytes
+        declared = int(self.headers.get(b"content-length", 0))
+        body, has_more = bytearray(), True
+        while max(declared, len(body)) <= limit:
+            if not has_more:
+                self.body_size = len(body)
+                if body.startswith(codecs.BOM_UTF8):
+                    del body[: len(codecs.BOM_UTF8)]
+                return body
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise disconnected()
+            self.hold(len(message["body"]))
+            body += message["body"]
+            has_more = message["more_body"]
+            await take_turn(_SECONDS_TO_READ_MORE * has_more)
+        raise ApiError(413, "body_too_large", f"The body is over {limit} bytes.")
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+        if self.scope["type"] != "http" or not self.connection.transport.is_closing():
+            await self._send(message)
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def add(self, body: bytes) -> None:
+        """Wait while the client is behind, then send part of a body."""
+        chunk_writer.flush()
+        await self.send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end(self, body: bytes = b"") -> None:
+        chunk_writer.flush()
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def reply(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        length = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.start(status, length | dict(headers))
+        await self.end(body)

@@ -1,0 +1,69 @@
+"""What every request passes through: the access check, error replies, a count, a log line."""
+
+from __future__ import annotations
+
+import logging
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.errors import ApiError, internal_error
+from gateway.http.access import HEALTH_PATHS, Access
+from gateway.http.accounting import account, is_accounted_later
+from gateway.http.exchange import Exchange, to_json
+from gateway.server.assembly import Gateway
+
+log = logging.getLogger(__name__)
+
+_PROBES = HEALTH_PATHS | {"/metrics"}
+_EXTRA_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+class Guard:
+    """The ASGI middleware around every route."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._gateway = gateway
+        self._access = Access(gateway.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(self._gateway, scope, receive, send)
+        is_http = scope["type"] == "http"
+        is_open = False
+        try:
+            self._access.check(exchange)
+            is_open = is_http and exchange.connection.transport.is_trusted
+            self._gateway.requests_open += is_open
+            await self._app(scope, receive, exchange.send)
+        except Exception as caught:
+            await _answer_failure(exchange, caught)
+        finally:
+            self._gateway.requests_open -= is_open
+            if is_http and exchange.connection.transport.is_closing():
+                exchange.connection.on_closing()  # Or uvicorn would log the unfinished reply.
+            if not is_accounted_later(exchange):
+                exchange.release()
+                if scope["path"] not in _PROBES:
+                    account(exchange)
+
+
+async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
+    error = caught if isinstance(caught, ApiError) else internal_error()
+    if error is not caught:
+        log.error("Request %s failed.", exchange.id, exc_info=caught)
+    # These hold the request's frames, often in a cycle, and so its body until the next collection.
+    caught.__traceback__ = caught.__context__ = None
+    exchange.outcome = error.code
+    if exchange.scope["type"] != "http":
+        await exchange.send({"type": "websocket.close", "code": 1008})
+    elif exchange.status:
+        exchange.connection.transport.abort()  # So that it cannot pass for a whole reply.
+    elif refusal := exchange.connection.refusal:  # The connection has answered, and closed.
+        exchange.status, exchange.outcome = refusal.status, refusal.code
+    else:
+        headers = _EXTRA_HEADERS.get(error.status, {})
+        await exchange.reply(to_json(error.body()), error.status, headers)

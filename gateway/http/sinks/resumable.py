@@ -1,0 +1,141 @@
+"""All resumable streams: finding them, expiring them, and sharing their memory among keys.
+
+Every key is sure of an equal share of `--resume-bytes`. It may use more while there is room, up to
+half where there are several keys, and only that excess is ever taken back for another key.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from functools import partial
+
+from gateway.errors import UnavailableError
+from gateway.generation.job import Job
+from gateway.http.exchange import Exchange, disconnected
+from gateway.http.replies import prepare_generation
+from gateway.http.sinks.kept_stream import KeptStream
+from gateway.http.step_queue import queue_step
+from gateway.http.wire import WireFormat
+from gateway.settings import Settings
+
+_ADMITTED = 0.75
+"""New streams may fill this part of a limit. The rest is for open ones to grow."""
+_FREED_AT_ONCE = 1 / 64
+
+
+def replica_tag(address: str) -> str:
+    """What a stream's id starts with. It lets another replica find the holder."""
+    return f"{zlib.crc32(address.strip('[]').encode()):08x}"
+
+
+class KeyUsage:
+    """One key's streams, oldest first, and their bytes."""
+
+    def __init__(self) -> None:
+        self.streams: dict[str, KeptStream] = {}
+        self.delivered: dict[str, KeptStream] = {}
+        """Those sent to their end, which are kept only in case their last events were lost."""
+        self.size = 0
+
+
+class ResumableStreams:
+    """Holds each stream until it is deleted, expires, or has to make room."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tag = replica_tag(settings.replica_address or "")
+        self.streams: dict[str, KeptStream] = {}
+        self._size = 0
+        self._limit = settings.resume_bytes
+        self._key_limit = self._limit // 2 if settings.has_several_keys else self._limit
+        self._stream_limit = self._limit // 16
+        self._share = self._limit // max(len(set(settings.api_key)), 1)
+        self._batch = int(self._limit * _FREED_AT_ONCE) + 1
+        self._by_owner: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
+
+    @property
+    def awaits_readers(self) -> bool:
+        return any(len(usage.delivered) < len(usage.streams) for usage in self._by_owner.values())
+
+    async def answer(self, exchange: Exchange, job: Job, wire: WireFormat) -> None:
+        generation = await prepare_generation(exchange, job)
+        self._admit(self._by_owner[exchange.owner])
+        stream = KeptStream(self, exchange, generation, wire)
+        await stream.open(exchange)
+        await stream.read(exchange, 0, {"location": f"/v1/streams/{stream.id}"})
+
+    def tick(self, seconds: float) -> None:
+        for stream in self.streams.values():
+            if stream.readers or stream.is_opening:
+                continue
+            if stream.unread_for > self.settings.resume_timeout:
+                queue_step(partial(self._expire, stream))
+            stream.unread_for += seconds
+
+    def add(self, stream: KeptStream) -> None:
+        self.streams[stream.id] = self._by_owner[stream.owner].streams[stream.id] = stream
+        self.grow(stream, stream.size)
+
+    def remove(self, stream: KeptStream) -> None:
+        if self.streams.pop(stream.id, None):
+            usage = self._by_owner[stream.owner]
+            del usage.streams[stream.id]
+            usage.delivered.pop(stream.id, None)
+            self._count(usage, -stream.size)
+
+    def mark_delivered(self, stream: KeptStream) -> None:
+        if stream.id in self.streams:
+            self._by_owner[stream.owner].delivered[stream.id] = stream
+
+    def grow(self, stream: KeptStream, size: int) -> None:
+        """Count bytes that a stream has added, and drop old events if that passes a limit."""
+        usage = self._by_owner[stream.owner]
+        usage.size += size
+        self._size += size
+        if (excess := stream.events.size - self._stream_limit) > 0:
+            self._count(usage, -stream.events.drop_oldest(excess + self._batch // 16))
+        if usage.size > self._key_limit:
+            self._shrink(usage, self._key_limit - self._batch)
+        if self._size > self._limit:
+            largest = max(self._by_owner.values(), key=lambda other: other.size)
+            excess = self._size - self._limit + self._batch
+            self._shrink(largest, max(largest.size - excess, self._share - self._share // 64))
+
+    def _admit(self, usage: KeyUsage) -> None:
+        if usage.size >= (most := int(self._key_limit * _ADMITTED)):
+            self._forget_delivered(usage, most - self._batch)
+        if self._size >= (full := int(self._limit * _ADMITTED)):
+            for other in self._by_owner.values():
+                floor = 0 if other is usage else self._share
+                excess = self._size - full + self._batch
+                self._forget_delivered(other, max(other.size - excess, floor))
+        if usage.size >= most or (self._size >= full and usage.size >= self._share * _ADMITTED):
+            message = "There is no room for another resumable stream. Read or delete some."
+            raise UnavailableError("overloaded", message)
+
+    def _shrink(self, usage: KeyUsage, target: int) -> None:
+        self._forget_delivered(usage, target)
+        for stream in usage.streams.values():
+            if usage.size <= target:
+                break
+            self._count(usage, -stream.events.drop_oldest(usage.size - target))
+
+    def _forget_delivered(self, usage: KeyUsage, target: int) -> None:
+        excess, spare = usage.size - target, []
+        for stream in usage.delivered.values():
+            if excess <= 0:
+                break
+            if not stream.readers:
+                spare.append(stream)
+                excess -= stream.size
+        for stream in spare:
+            self.remove(stream)
+
+    def _expire(self, stream: KeptStream) -> None:
+        if not stream.readers:
+            stream.discard(disconnected())
+
+    def _count(self, usage: KeyUsage, size: int) -> None:
+        usage.size += size
+        self._size += size

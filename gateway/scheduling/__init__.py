@@ -1,0 +1,1 @@
+"""Which engine gets a request. Nothing here does I/O."""

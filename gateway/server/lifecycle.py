@@ -1,0 +1,150 @@
+"""The life of the process: listen, load, serve, drain, exit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from gateway.engines.base import Failure, Fault
+from gateway.errors import UnavailableError
+from gateway.http.app import make_app
+from gateway.http.listening import HttpServer, listen
+from gateway.server.assembly import Gateway
+from gateway.server.clock import run_clock
+from gateway.server.memory import map_large_buffers, return_freed_memory, settle_memory
+from gateway.serving.startup import kill_loading_engine, run_engines
+from gateway.settings import Settings
+from gateway.threads import run_in_thread
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LAST_WORDS_SECONDS = 1
+"""How long the error events of streams that a drain has cut are given to reach their clients."""
+
+
+class Server:
+    """Runs the HTTP server and the engines until a signal, and then drains."""
+
+    def __init__(self, settings: Settings, vllm_arguments: Sequence[str]) -> None:
+        self._settings = settings
+        self._vllm_arguments = vllm_arguments
+        self._gateway = Gateway(settings)
+        self._stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._deadline = 0.0
+        self._http = HttpServer(make_app(self._gateway), self._gateway.clients)
+
+    async def run(self) -> None:
+        for number in _SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        host, metrics_port = self._settings.host, self._settings.metrics_port
+        listener = listen(host, self._settings.port)
+        listeners = [listener, listen(host, metrics_port)] if metrics_port else [listener]
+        gateway = self._gateway
+        http = asyncio.create_task(self._http.serve(listeners))
+        engines = asyncio.create_task(
+            run_engines(self._settings, self._vllm_arguments, gateway.pool, gateway.serve)
+        )
+        chores = [
+            asyncio.create_task(run_clock(gateway)),
+            asyncio.create_task(self._once_ready(listener)),
+        ]
+        try:
+            await asyncio.wait([http, engines, self._stop], return_when=asyncio.FIRST_COMPLETED)
+            await self._drain()
+            if engines.done():
+                engines.result()
+        finally:
+            self._http.should_exit = True
+            await http
+            for task in (engines, *chores):
+                task.cancel()
+            await asyncio.gather(engines, *chores, return_exceptions=True)
+            await gateway.conversations.close()
+            gateway.request_log.close()
+
+    def _on_signal(self) -> None:
+        if not self._gateway.has_model:  # Nothing to drain, and loading cannot be cancelled.
+            kill_loading_engine()
+            os._exit(0)
+        if self._stop.done():
+            self._deadline = 0.0
+        else:
+            self._deadline = monotonic() + self._settings.drain_timeout
+            self._stop.set_result(None)
+            log.info(
+                "Draining %d streams. Signal again to cut them.", self._gateway.metrics.streams
+            )
+
+    async def _drain(self) -> None:
+        gateway = self._gateway
+        gateway.traffic.draining = True
+        await self._wait_for_replies()
+        message = "The server shut down before the output was complete."
+        gateway.traffic.end_all(UnavailableError("shutting_down", message))
+        for engine in (*gateway.pool.ready, *gateway.pool.leaving):  # What came over a link.
+            engine.abort_all(Failure(Fault.UNAVAILABLE, message))
+        self._deadline = monotonic() + _LAST_WORDS_SECONDS
+        await self._wait_while(lambda: gateway.requests_open or gateway.clients.with_undelivered())
+        if cut := gateway.clients.close_all():
+            log.warning("Reset %d connections whose replies were not delivered in time.", cut)
+
+    async def _wait_for_replies(self) -> None:
+        gateway = self._gateway
+        await self._wait_while(
+            lambda: (
+                gateway.metrics.streams or gateway.requests_open or gateway.resumable.awaits_readers
+            )
+        )
+        # Only these, or a steady flow of refused requests would always have one in flight.
+        behind = gateway.clients.with_undelivered()
+
+        def is_delivering() -> bool:
+            behind[:] = gateway.clients.with_undelivered(behind)
+            return bool(behind or gateway.requests_open)
+
+        await self._wait_while(is_delivering)
+
+    async def _wait_while(self, condition: Callable[[], object]) -> None:
+        while monotonic() < self._deadline and condition():
+            await asyncio.sleep(0.05)
+
+    async def _once_ready(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("Listening on %s", url)
+        while not self._gateway.pool.ready:
+            await asyncio.sleep(0.02)
+        if all(engine.name != "local" for engine in self._gateway.pool.ready):
+            map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
+        key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
+        body = '{"prompt": "The capital of France is", "max_tokens": 16}'
+        log.info(
+            "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
+            *(self._gateway.served.info.names[0], url, url, key, body),
+        )
+        await run_in_thread(return_freed_memory)
+        # Not before, as it would hold readiness up by a second, and changes no id.
+        await run_in_thread(self._gateway.served.tokenizer.speed_up)
+        settle_memory()
+
+
+async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:
+    # A terminal that closes, or a tool that asks for a reload, must not cut streams.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # Each stream is a socket or two, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 65536, hard))
+    # A thread that renders a long prompt must hand the GIL to the step loop soon.
+    sys.setswitchinterval(0.0005)
+    await Server(settings, vllm_arguments).run()
