@@ -120,7 +120,7 @@ def _few_biases(value: Any) -> Any:
     return value
 
 
-class SamplerOptions(Schema):
+class SamplerFields(Schema):
     """What an engine's sampler reads. An absent value comes from the model's generation config."""
 
     max_tokens: Annotated[int, Field(ge=1, lt=2**31), WHOLE] | None = None
@@ -157,7 +157,7 @@ class SamplerOptions(Schema):
     model: Annotated[str, Field(max_length=1024)] | None = None
 
 
-class GenerationOptions(SamplerOptions):
+class GenerationFields(SamplerFields):
     n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] = 1
     stop: Stops = Field(default_factory=list)
     """Strings that end the output. They are left out of its text."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from schemas.common import MAX_SCHEMA_BYTES, SamplerOptions, Schema, TokenIds, TopLogprobs
+from schemas.common import MAX_SCHEMA_BYTES, SamplerFields, Schema, TokenIds, TopLogprobs
 
 TRACEPARENT = r"^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 
@@ -19,7 +19,7 @@ class ObjectGrammar(Schema):
     json_object: Literal[True]
 
 
-class LinkRequest(SamplerOptions):
+class LinkRequest(SamplerFields):
     """All but the prompt, whose ids are checked as they are decoded."""
 
     id: Annotated[str, Field(max_length=128)]

@@ -120,7 +120,7 @@ ToolChoice = Annotated[
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class TemplateOptions(Schema):
+class TemplateFields(Schema):
     """What a chat template reads, beside the messages."""
 
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from schemas.common import (
     Fields,
     FinishReason,
-    GenerationOptions,
+    GenerationFields,
     Prompt,
     TokenIds,
     TopLogprobs,
@@ -15,7 +15,7 @@ from schemas.common import (
 )
 
 
-class GenerateRequest(GenerationOptions):
+class GenerateRequest(GenerationFields):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [

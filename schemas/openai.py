@@ -11,14 +11,14 @@ from schemas.common import (
     WHOLE,
     Fields,
     FinishReason,
-    GenerationOptions,
+    GenerationFields,
     Schema,
     TokenIds,
     TopLogprobs,
     Usage,
     shape_of,
 )
-from schemas.messages import Messages, TemplateOptions, ToolChoice
+from schemas.messages import Messages, TemplateFields, ToolChoice
 
 
 class StreamOptions(Schema):
@@ -28,7 +28,7 @@ class StreamOptions(Schema):
     include_obfuscation: bool | None = None
 
 
-class OpenAIRequest(GenerationOptions):
+class OpenAIRequest(GenerationFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -85,7 +85,7 @@ class CompletionRequest(OpenAIRequest):
     suffix: Literal[""] = ""
 
 
-class ChatRequest(OpenAIRequest, TemplateOptions):
+class ChatRequest(OpenAIRequest, TemplateFields):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]

@@ -7,10 +7,10 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from schemas.common import Schema, TokenIds
-from schemas.messages import Messages, TemplateOptions
+from schemas.messages import Messages, TemplateFields
 
 
-class TokenizeRequest(TemplateOptions):
+class TokenizeRequest(TemplateFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "철수라는"}]})
 
     model: str | None = None
@@ -29,7 +29,7 @@ class TokenizeRequest(TemplateOptions):
             raise ValueError("Give either prompt or messages")
         if self.messages and self.add_special_tokens:
             raise ValueError("add_special_tokens goes with prompt; a chat template writes its own")
-        if self.messages is None and self.model_fields_set & TemplateOptions.model_fields.keys():
+        if self.messages is None and self.model_fields_set & TemplateFields.model_fields.keys():
             raise ValueError("Tools and template options go with messages, not with prompt")
         return self
 

@@ -14,7 +14,7 @@ from gateway.chat.rendering.markers import Markers
 from gateway.chat.reply_format import ReplyFormat
 from gateway.errors import BadRequestError, quoted
 from gateway.json_limits import MAX_VALUES, count_values, too_many_values
-from schemas.messages import Message, TemplateOptions, ToolCall
+from schemas.messages import Message, TemplateFields, ToolCall
 
 SEAM = "\udb7e"
 """Put in a message to find its place in the rendered text. No request can hold it."""
@@ -55,7 +55,7 @@ class ChatTemplate:
         self.end_of_turn = self._find_end_of_turn()
         self._one_call_each = self._renders_calls(1) and not self._renders_calls(2)
 
-    def context(self, options: TemplateOptions, **variables: Any) -> Context:
+    def context(self, options: TemplateFields, **variables: Any) -> Context:
         variables = options.chat_template_kwargs | variables
         if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
             message = f"{quoted(min(taken))} is not a variable that a request may set."

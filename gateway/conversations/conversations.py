@@ -66,13 +66,13 @@ class Conversations:
             tree.clear()
 
     async def open(
-        self, name: str, hold: Hold, body_size: int, place: Callable[[Tree], OpenTurn]
+        self, name: str, hold: Hold, work_size: int, place: Callable[[Tree], OpenTurn]
     ) -> tuple[OpenTurn, Seen]:
         """Find a turn's place, and refuse it now if its prompt alone could not be stored."""
         async with self.reading(name, hold) as (tree, seen):
             if not tree.turns:
                 await self.store.check_room(name)
-            size = body_size + seen.count * 8 + seen.size // 64
+            size = work_size + seen.count * 8 + seen.size // 64
             turn = await run_sized(size, lambda: place(tree))
         new_ids = len(turn.prompt.ids) - turn.inherited
         self._limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)

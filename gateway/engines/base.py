@@ -31,6 +31,10 @@ Logprob = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\Z")]
 
 
+Grammar = dict[str, Any]
+"""`{"json": schema as text}` or `{"json_object": True}`."""
+
+
 class Sampling(msgspec.Struct, kw_only=True, gc=False):
     """Every value is explicit, so that all engines sample alike. The names are vLLM's."""
 
@@ -50,8 +54,7 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     logprobs: int | None = None
     """Score each sampled id, and this many of the likeliest."""
     prompt_logprobs: int | None = None
-    structured_outputs: dict[str, Any] | None = None
-    """`{"json": schema as text}` or `{"json_object": True}`."""
+    structured_outputs: Grammar | None = None
 
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -64,7 +67,13 @@ class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
     traceparent: str | None = None
 
 
-class Score(msgspec.Struct, array_like=True, gc=False):
+class TokenInfo(msgspec.Struct, array_like=True, gc=False):
+    """All that an engine says of one id. A list of these lies beside the ids, and is cut with them.
+
+    No other type on the way from an engine to an encoder names these fields. So a new fact about
+    ids is a new field here, with a default, and the link and the backlog carry it as they are.
+    """
+
     logprob: Logprob
     top: list[tuple[TokenId, Logprob]]
     """The likeliest ids at this position and their logprobs, best first."""
@@ -97,13 +106,13 @@ class PackedScores(msgspec.Struct, gc=False):
     def __len__(self) -> int:
         return len(self.ids) // (4 * self.columns)
 
-    def __iter__(self) -> Iterator[Score]:
+    def __iter__(self) -> Iterator[TokenInfo]:
         all_ids = numpy.frombuffer(self.ids, "<i4").reshape(-1, self.columns)
         all_logprobs = numpy.frombuffer(self.logprobs, "<f8").reshape(-1, self.columns)
         for ids, logprobs in zip(all_ids, all_logprobs, strict=True):
             actual, *others = logprobs.tolist()
             pairs = zip(ids[1:].tolist(), others, strict=True)
-            yield Score(actual, [pair for pair in pairs if pair[0] >= 0])
+            yield TokenInfo(actual, [pair for pair in pairs if pair[0] >= 0])
 
 
 class Fault(enum.Enum):
@@ -139,8 +148,8 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     request_id: str
     token_ids: list[TokenId]
     finish_reason: FinishReason | None = None
-    scores: list[Score] | None = None
-    prompt_scores: list[Score] | PackedScores | None = None
+    infos: list[TokenInfo] | None = None
+    prompt_scores: list[TokenInfo] | PackedScores | None = None
     """For each prompt id but the first. It comes with the first delta."""
     failure: Failure | None = None
 

@@ -85,7 +85,7 @@ class Weights:
             delta = Delta(request.id, [token_id], prompt_scores=prompt_scores)
             prompt_scores = None
             if sampling.logprobs is not None:
-                delta.scores = list(_packed([_score(logits[-1:], [token_id], sampling.logprobs)]))
+                delta.infos = list(_packed([_score(logits[-1:], [token_id], sampling.logprobs)]))
             if token_id in sampling.stop_token_ids or sampler.grammar_has_ended:
                 delta.finish_reason = "stop"
             elif count == sampling.max_tokens:

@@ -348,7 +348,7 @@ class _Stream(BodyReader):
         choice = chunk.choices[0]
         delta = Delta(self._id, choice.token_ids or [])
         if self._width is not None:
-            delta.scores = choice.scores(self._width)
+            delta.infos = choice.scores(self._width)
             if delta.token_ids:
                 delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:

@@ -15,8 +15,8 @@ from gateway.engines.base import (
     Failure,
     Fault,
     PackedScores,
-    Score,
     TokenId,
+    TokenInfo,
     finite,
 )
 
@@ -52,7 +52,7 @@ class _Choice(msgspec.Struct, gc=False):
     logprobs: _Logprobs | None = None
     weight_versions: list[_Weights] | None = None
 
-    def scores(self, width: int) -> list[Score]:
+    def scores(self, width: int) -> list[TokenInfo]:
         positions = (self.logprobs and self.logprobs.content) or ()
         return [_score(p.logprob, p.top_logprobs, width) for p in positions]
 
@@ -134,12 +134,12 @@ class ScoredReply:
             self._logprobs.extend([logprobs.get(i, LOWEST_LOGPROB) for i in ids])
 
 
-def _score(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> Score:
+def _score(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> TokenInfo:
     """vLLM lists the actual id among the candidates, whether or not it is among the likeliest."""
     if not (candidates and width):
-        return Score(finite(logprob), [])
+        return TokenInfo(finite(logprob), [])
     distinct = {candidate.token_id: finite(candidate.logprob) for candidate in candidates}
-    return Score(finite(logprob), sorted(distinct.items(), key=lambda pair: -pair[1])[:width])
+    return TokenInfo(finite(logprob), sorted(distinct.items(), key=lambda pair: -pair[1])[:width])
 
 
 def failure_of(status: int | str | None, message: str) -> Failure:

@@ -11,7 +11,7 @@ from gateway.serving.metrics import Metrics
 from gateway.settings import Settings
 
 
-class Traffic:
+class Admission:
     def __init__(self, settings: Settings, pool: Pool, metrics: Metrics) -> None:
         self.settings = settings
         self.pool = pool

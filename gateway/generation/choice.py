@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from detok import Tokenizer
-from gateway.engines.base import Delta, Failure, Fault, Score
+from gateway.engines.base import Delta, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
-from gateway.generation.failover import Source
-from gateway.generation.job import Lane, Sink, Update
+from gateway.generation.failover import FailoverRequest
+from gateway.generation.job import Sink, TokenFastPath, Update
 from gateway.serving.metrics import BOUNDS
 
 if TYPE_CHECKING:
@@ -35,19 +35,19 @@ class Choice:
     touches. That is why this holds its own copy of what `_on_delta` needs."""
 
     __slots__ = (
+        "_fast_path",
+        "_fast_path_ends",
         "_generation",
         "_index",
         "_known_ending",
-        "_lane",
-        "_lane_ends",
         "_last_step",
         "_max_tokens",
         "_metrics",
         "_min_tokens",
         "_replaying",
+        "_request",
         "_scored",
         "_sink",
-        "_source",
         "_special_ids",
         "_stop_ids",
         "_stream",
@@ -58,7 +58,7 @@ class Choice:
     )
 
     def __init__(self, generation: Generation, index: int, tokenizer: Tokenizer) -> None:
-        job, traffic = generation.job, generation.traffic
+        job, admission = generation.job, generation.admission
         request = job.requests[index]
         self.output = array("I")
         self.finished = False
@@ -69,20 +69,20 @@ class Choice:
         self._min_tokens = request.sampling.min_tokens
         self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
         self._scored = request.sampling.logprobs is not None
-        self._lane: Lane | None = None
-        self._lane_ends = 0 if job.stop or self._scored else self._max_tokens - 1
+        self._fast_path: TokenFastPath | None = None
+        self._fast_path_ends = 0 if job.stop or self._scored else self._max_tokens - 1
         """Below this length, only a stop id can end the output, and an id needs only its text."""
         self._special_ids = tokenizer.special_ids
-        self._source = Source(
-            traffic.pool,
+        self._request = FailoverRequest(
+            admission.pool,
             request,
             self.output,
             job.affinity,
-            traffic.settings.max_moves,
+            admission.settings.max_moves,
             generation.broken,
         )
-        self._metrics = traffic.metrics
-        self._waits = traffic.metrics.first_token
+        self._metrics = admission.metrics
+        self._waits = admission.metrics.first_token
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
@@ -93,7 +93,7 @@ class Choice:
                 skip_special_tokens=job.skip_special_tokens,
                 stop=job.stop,
                 min_tokens=self._min_tokens,
-                keep=job.keep,
+                keep=job.visible_special_ids,
             )
         self._known_ending = self._resume(job.resume_from) if job.resume_from else None
 
@@ -102,20 +102,20 @@ class Choice:
         if self._known_ending:
             self._finish(self._known_ending)
         else:
-            self._source.open(self._on_delta)
+            self._request.open(self._on_delta)
 
     def silence(self) -> None:
         """Pass nothing more to the sink, although the engine may still send."""
-        self.finished, self._lane = True, None
+        self.finished, self._fast_path = True, None
 
     def abort(self) -> None:
-        self._source.close()
+        self._request.close()
 
     def check_for_stall(self, now: float, timeout: float) -> None:
         """Leave an engine that is healthy but has gone quiet on us, if that costs nothing."""
         started = self._last_step > self._submitted_after
-        if started and now - self._last_step > timeout and self._source.can_leave():
-            self._source.leave(_STALLED)
+        if started and now - self._last_step > timeout and self._request.can_leave():
+            self._request.leave(_STALLED)
 
     def _resume(self, known: list[int]) -> Update | None:
         """Take the ids that the client has. Return the last update, if they end the output."""
@@ -130,8 +130,8 @@ class Choice:
         try:
             if self._replaying and (delta.token_ids or delta.finish_reason):
                 self._last_step = now
-                delta = self._source.skip_replayed(delta)
-                self._replaying = self._source.to_replay > 0
+                delta = self._request.skip_replayed(delta)
+                self._replaying = self._request.to_replay > 0
             ids = delta.token_ids
             if ids or delta.finish_reason:
                 waits, wait = self._waits, now - self._last_step
@@ -140,19 +140,19 @@ class Choice:
                 metrics = self._metrics
                 self._waits, self._last_step = metrics.token_gap, now
 
-                lane, output, stream = self._lane, self.output, self._stream
+                fast_path, output, stream = self._fast_path, self.output, self._stream
                 if (
-                    lane is not None
+                    fast_path is not None
                     and len(ids) == 1
                     and delta.finish_reason is None
-                    and len(output) < self._lane_ends
+                    and len(output) < self._fast_path_ends
                     and (token_id := ids[0]) not in self._stop_ids
                 ):
                     output.append(token_id)
                     metrics.completion_tokens += 1
                     text = "" if stream is None else stream.push(token_id)
-                    if not lane.send(token_id, text):
-                        self._lane = self._sink.update(Update(self._index, ids, text))
+                    if not fast_path.send(token_id, text):
+                        self._fast_path = self._sink.update(Update(self._index, ids, text))
                 elif not self._advance(delta):
                     return
             if delta.failure and not self.finished:
@@ -164,18 +164,18 @@ class Choice:
             self._generation.end(internal_error())
 
     def _advance(self, delta: Delta) -> bool:
-        """Pass on any delta that no lane takes. False if it ended the output."""
+        """Pass on any delta that the fast path does not take. False if it ended the output."""
         if self.finished:
             return False
         update = self._take(delta.token_ids, delta.finish_reason)
         self._metrics.completion_tokens += len(update.token_ids)
         if self._scored:
-            self._add_scores(update, delta)
+            self._add_infos(update, delta)
         if update.finish_reason:
-            self._source.check_weights()
+            self._request.check_weights()
             self._finish(update)
             return False
-        self._lane = self._sink.update(update)
+        self._fast_path = self._sink.update(update)
         return True
 
     def _take(self, ids: list[int], reason: str | None) -> Update:
@@ -217,27 +217,27 @@ class Choice:
         """An engine may stop on an EOS that we do not know of, or a little before we would."""
         return token_id in self._stop_ids or token_id in self._special_ids
 
-    def _add_scores(self, update: Update, delta: Delta) -> None:
-        update.scores = (delta.scores or [])[: len(update.token_ids)]
+    def _add_infos(self, update: Update, delta: Delta) -> None:
+        update.infos = (delta.infos or [])[: len(update.token_ids)]
         update.prompt_scores = delta.prompt_scores
-        if len(update.scores) != len(update.token_ids):
+        if len(update.infos) != len(update.token_ids):
             raise EngineFailedError("The engine left out logprobs.")
 
     def _finish(self, update: Update) -> None:
         if self._generation.job.scores_only:
             del self.output[:]
-            scores: list[Score] | None = None if update.scores is None else []
-            update = Update(self._index, [], "", scores, "length", None, update.prompt_scores)
+            infos: list[TokenInfo] | None = None if update.infos is None else []
+            update = Update(self._index, [], "", infos, "length", None, update.prompt_scores)
         self.finished = True
-        self._source.close()
+        self._request.close()
         self._generation.finish_choice(update)
 
     def _recover(self, failure: Failure) -> None:
         failovers = self._metrics.failovers
         try:
-            failovers[self._source.recover(failure, self._on_delta)] += 1
+            failovers[self._request.recover(failure, self._on_delta)] += 1
         except ApiError:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise
-        self._replaying = self._source.to_replay > 0
+        self._replaying = self._request.to_replay > 0
         self._submitted_after = self._last_step

@@ -34,7 +34,7 @@ def why_it_cannot_move(sampling: Sampling) -> str | None:
     return None if sampling.seed is None else "a seeded sampler"
 
 
-class Source:
+class FailoverRequest:
     """One choice's request to the pool, across every engine that it is given to."""
 
     __slots__ = (
@@ -133,8 +133,8 @@ class Source:
             delta.finish_reason and self.to_replay
         ):
             raise EngineFailedError("The engine failed, and another did not repeat its output.")
-        scores = delta.scores and delta.scores[count:]
-        return replace(delta, token_ids=delta.token_ids[count:], scores=scores)
+        infos = delta.infos and delta.infos[count:]
+        return replace(delta, token_ids=delta.token_ids[count:], infos=infos)
 
     def check_weights(self) -> None:
         """A stock vLLM names its weights only as a request ends, so look again then."""

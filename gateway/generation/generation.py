@@ -13,7 +13,7 @@ from gateway.generation.job import Job, Sink, Update
 from gateway.pacing import take_turn
 
 if TYPE_CHECKING:
-    from gateway.generation.admission import Traffic
+    from gateway.generation.admission import Admission
 
 
 # What an engine's adapter spends later, in tasks of its own, on each request that it is given.
@@ -25,15 +25,15 @@ _ABORTS_AT_ONCE = 64
 class Generation:
     """Making one touches nothing else, and can be long work for a long job."""
 
-    __slots__ = ("_choices", "_open", "_owner", "arrived", "broken", "job", "sink", "traffic")
+    __slots__ = ("_choices", "_open", "_owner", "admission", "arrived", "broken", "job", "sink")
 
     sink: Sink
 
     def __init__(
-        self, job: Job, tokenizer: Tokenizer, traffic: Traffic, owner: str, arrived: float
+        self, job: Job, tokenizer: Tokenizer, admission: Admission, owner: str, arrived: float
     ) -> None:
         self.job = job
-        self.traffic = traffic
+        self.admission = admission
         self.arrived = arrived
         self.broken: set[Engine] = set()
         self._owner = owner
@@ -45,9 +45,9 @@ class Generation:
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
-        self.traffic.admit(self._owner, len(self._choices))
-        self.traffic.active.add(self)
-        self.traffic.metrics.prompt_tokens += self.job.prompt_tokens
+        self.admission.admit(self._owner, len(self._choices))
+        self.admission.active.add(self)
+        self.admission.metrics.prompt_tokens += self.job.prompt_tokens
         self.sink = sink
         self._open = len(self._choices)
         seconds = _SUBMIT_SECONDS + _SUBMIT_SECONDS_PER_BYTE * self.job.engine_bytes / self._open
@@ -86,9 +86,9 @@ class Generation:
         self.sink.update(update)
         if self._open:  # Or the sink has just ended it.
             self._open -= 1
-            self.traffic.release(self._owner, 1)
+            self.admission.release(self._owner, 1)
             if not self._open:
-                self.traffic.active.discard(self)
+                self.admission.active.discard(self)
                 self.sink.close(None)
 
     def end(self, error: ApiError) -> None:
@@ -97,15 +97,15 @@ class Generation:
             for choice in self._choices:
                 choice.silence()
             _abort(self._choices.copy())
-            self.traffic.release(self._owner, self._open)
-            self.traffic.active.discard(self)
+            self.admission.release(self._owner, self._open)
+            self.admission.active.discard(self)
             self._open = 0
             self.sink.close(error)
 
     def tick(self, now: float) -> None:
         for choice in self._choices:
             if self._open and not choice.finished:
-                choice.check_for_stall(now, self.traffic.settings.stall_timeout)
+                choice.check_for_stall(now, self.admission.settings.stall_timeout)
         if self._open:
             self.sink.tick(now)
 

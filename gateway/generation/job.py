@@ -9,7 +9,7 @@ from typing import Protocol
 
 import msgspec
 
-from gateway.engines.base import EngineRequest, Score
+from gateway.engines.base import EngineRequest, TokenInfo
 from gateway.errors import ApiError
 
 
@@ -25,7 +25,7 @@ class Job:
     stop: list[str]
     skip_special_tokens: bool
     wants_text: bool
-    keep: frozenset[int] = frozenset()
+    visible_special_ids: frozenset[int] = frozenset()
     """Special ids that a reply parser must see."""
     scores_only: bool = False
     """Drop the one id that an engine must sample to score a prompt."""
@@ -40,12 +40,16 @@ class Job:
     """The logprobs of prompt ids and of their alternatives, over all the choices."""
 
 
-class Scores(Protocol):
-    """A list of scores, or a more compact form of one."""
+class TokenInfos(Protocol):
+    """A list of `TokenInfo`, or a more compact form of one."""
 
     def __len__(self) -> int: ...
 
-    def __iter__(self) -> Iterator[Score]: ...
+    def __iter__(self) -> Iterator[TokenInfo]: ...
+
+
+Usage = dict[str, int]
+"""`prompt_tokens`, `completion_tokens` and `total_tokens`."""
 
 
 class Update(msgspec.Struct, gc=False):
@@ -54,13 +58,13 @@ class Update(msgspec.Struct, gc=False):
     index: int
     token_ids: list[int]
     text: str
-    scores: Scores | None = None
+    infos: TokenInfos | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    prompt_scores: Scores | None = None
+    prompt_scores: TokenInfos | None = None
 
 
-class Lane(Protocol):
+class TokenFastPath(Protocol):
     """Takes an update that is only one id and its text, for less than `Sink.update` costs."""
 
     def send(self, token_id: int, text: str) -> bool:
@@ -70,7 +74,7 @@ class Lane(Protocol):
 class Sink(Protocol):
     """Where a generation writes. The step loop calls it, so it must never wait."""
 
-    def update(self, update: Update) -> Lane | None:
+    def update(self, update: Update) -> TokenFastPath | None:
         """May return a lane, which that choice can use until its next call here."""
 
     def close(self, error: ApiError | None) -> None:
@@ -80,54 +84,54 @@ class Sink(Protocol):
         """Called about once a second, so that a sink needs no timer."""
 
 
-_BLOCK_SCORES = 64
-_encode_scores = msgspec.msgpack.Encoder().encode
-_decode_scores = msgspec.msgpack.Decoder(list[Score]).decode
+_BLOCK_INFOS = 64
+_encode_infos = msgspec.msgpack.Encoder().encode
+_decode_infos = msgspec.msgpack.Decoder(list[TokenInfo]).decode
 
 
-class _ScoreBlocks:
-    """Scores as bytes. As objects they take ten times the memory, and long to free."""
+class _InfoBlocks:
+    """Infos as bytes. As objects they take ten times the memory, and long to free."""
 
     __slots__ = ("_blocks", "_length", "_newest")
 
     def __init__(self) -> None:
         self._blocks: list[bytes] = []
-        self._newest: list[Score] = []
+        self._newest: list[TokenInfo] = []
         self._length = 0
 
-    def extend(self, scores: Scores) -> None:
-        self._length += len(scores)
-        self._newest += scores
-        if len(self._newest) >= _BLOCK_SCORES:
-            self._blocks.append(_encode_scores(self._newest))
+    def extend(self, infos: TokenInfos) -> None:
+        self._length += len(infos)
+        self._newest += infos
+        if len(self._newest) >= _BLOCK_INFOS:
+            self._blocks.append(_encode_infos(self._newest))
             self._newest = []
 
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Score]:
+    def __iter__(self) -> Iterator[TokenInfo]:
         for block in self._blocks:
-            yield from _decode_scores(block)
+            yield from _decode_infos(block)
         yield from self._newest
 
 
 class _Merged:
     """One choice's updates, joined."""
 
-    __slots__ = ("first", "ids", "last", "scores", "texts")
+    __slots__ = ("first", "ids", "infos", "last", "texts")
 
     def __init__(self, first: Update) -> None:
         self.first = self.last = first
         self.ids = array("I")
         self.texts: list[str] = []
-        self.scores = None if first.scores is None else _ScoreBlocks()
+        self.infos = None if first.infos is None else _InfoBlocks()
 
     def as_update(self) -> Update:
         return msgspec.structs.replace(
             self.last,
             token_ids=self.ids.tolist(),
             text="".join(self.texts),
-            scores=self.scores,
+            infos=self.infos,
             prompt_scores=self.first.prompt_scores,
         )
 
@@ -153,8 +157,8 @@ class Backlog:
         merged.last = update
         merged.ids.fromlist(update.token_ids)
         merged.texts.append(update.text)
-        if update.scores and merged.scores is not None:
-            merged.scores.extend(update.scores)
+        if update.infos and merged.infos is not None:
+            merged.infos.extend(update.infos)
 
     def take(self) -> Iterable[Update]:
         """Empty the backlog. Each choice's update is made only as it is asked for."""

@@ -22,9 +22,9 @@ from schemas.common import (
     MAX_PROMPT_SCORES,
     MAX_SCHEMA_BYTES,
     MAX_SCHEMA_BYTES_OF_ALL_CHOICES,
-    GenerationOptions,
+    GenerationFields,
     ResponseFormat,
-    SamplerOptions,
+    SamplerFields,
 )
 
 _BYTES_PER_SENT_ID = 7
@@ -101,7 +101,7 @@ class Planner:
 
     def plan(
         self,
-        options: GenerationOptions,
+        options: GenerationFields,
         prompts: Sequence[list[int]],
         *,
         wants_text: bool,
@@ -159,14 +159,14 @@ class Planner:
             _check_resumption(job)
         return job
 
-    def check_options(self, options: SamplerOptions) -> bool:
+    def check_options(self, options: SamplerFields) -> bool:
         """Refuse ids that the model lacks. False if only the engine can tell."""
         biased = list(map(int, options.logit_bias))
         return self.check_ids(biased, "logit_bias") & self.check_ids(
             options.stop_token_ids, "stop_token_ids"
         )
 
-    def check_prompt(self, prompt: list[int], options: SamplerOptions, param: str) -> int:
+    def check_prompt(self, prompt: list[int], options: SamplerFields, param: str) -> int:
         """Refuse a prompt that leaves no room, and return how many ids may follow it."""
         if not prompt:
             raise BadRequestError("The prompt has no tokens.", param)
@@ -192,7 +192,7 @@ class Planner:
             )
         return size is not None or highest < self._tokenizer.vocab_size
 
-    def _sampler_values(self, options: SamplerOptions) -> dict[str, Any]:
+    def _sampler_values(self, options: SamplerFields) -> dict[str, Any]:
         values: dict[str, Any] = dict(self._info.sampling)
         for name in CONFIGURABLE:
             if (value := getattr(options, name)) is not None:

@@ -31,7 +31,7 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     body = await exchange.read_body()
     if len(body) <= _ON_LOOP_BYTES:
         exchange.hold(_BYTES_PER_VALUE * body.count(b","))
-        exchange.body_size += _WORK_PER_OBJECT * body.count(b"{")
+        exchange.work_size += _WORK_PER_OBJECT * body.count(b"{")
         return validate(schema, _parse(body))
 
     count = await run_sized(len(body), lambda: count_values(body))

@@ -8,7 +8,7 @@ from time import monotonic
 _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 
 
-class Outlet:
+class ChunkWriter:
     """Small on purpose, since each token has to fetch it from memory."""
 
     __slots__ = ("_has_sent", "_quiet_since", "_transport", "is_closed", "is_full")
@@ -43,7 +43,7 @@ class Outlet:
             self._has_sent, self._quiet_since = False, now
 
 
-class UnframedOutlet(Outlet):
+class UnframedWriter(ChunkWriter):
     """For HTTP/1.0, which has no chunks. A class of its own, so that no token pays for a test."""
 
     __slots__ = ()

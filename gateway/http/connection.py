@@ -23,7 +23,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from gateway.errors import ApiError, UnavailableError
-from gateway.http.chunk_writer import Outlet, UnframedOutlet
+from gateway.http.chunk_writer import ChunkWriter, UnframedWriter
 from gateway.http.client_socket import ClientSocket
 from gateway.http.clients import Clients
 from gateway.http.framing import MAX_HEADERS, RequestFraming, too_large
@@ -44,7 +44,7 @@ class Connection(HttpToolsProtocol):
     """One client's HTTP/1.1 or HTTP/1.0 connection."""
 
     transport: ClientSocket  # type: ignore[assignment]
-    outlet: Outlet
+    writer: ChunkWriter
     watcher: Watcher | None = None
     refusal: ApiError | None = None
     """The error with which the connection itself has answered, and closed."""
@@ -79,7 +79,7 @@ class Connection(HttpToolsProtocol):
     # The socket
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.outlet = Outlet(transport)
+        self.writer = ChunkWriter(transport)
         self._raw_transport = transport
         socket = ClientSocket(transport, self, self._clients.forget)
         super().connection_made(cast(asyncio.Transport, socket))
@@ -89,7 +89,7 @@ class Connection(HttpToolsProtocol):
             socket.close_now()
 
     def on_closing(self) -> None:
-        self.outlet.is_closed = True
+        self.writer.is_closed = True
         if self._has_request:
             self.cycle.disconnected = True
 
@@ -100,11 +100,11 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.outlet.is_full = True
+        self.writer.is_full = True
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.outlet.is_full = False
+        self.writer.is_full = False
         if self.watcher is not None:
             self.loop.call_soon(self.watcher.on_writable)
 
@@ -129,7 +129,7 @@ class Connection(HttpToolsProtocol):
 
     def take(self, waiting: bytearray) -> int:
         if self._framing is None:
-            if self._has_request or self.outlet.is_full:
+            if self._has_request or self.writer.is_full:
                 return 0
             self._framing, self._waited = RequestFraming(), 0
         try:
@@ -212,8 +212,8 @@ class Connection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         if cycle.scope["http_version"] == "1.0":
             cycle.waiting_for_100_continue = False
-            was_full, self.outlet = self.outlet.is_full, UnframedOutlet(self._raw_transport)
-            self.outlet.is_full = was_full
+            was_full, self.writer = self.writer.is_full, UnframedWriter(self._raw_transport)
+            self.writer.is_full = was_full
             app = partial(_without_chunks, app, cycle)
         super()._start_asgi_task(cycle, app)
 

@@ -57,7 +57,6 @@ class Exchange:
         "_receive",
         "_send",
         "arrived",
-        "body_size",
         "gateway",
         "headers",
         "id",
@@ -66,6 +65,7 @@ class Exchange:
         "scope",
         "status",
         "usage",
+        "work_size",
     )
 
     def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +77,7 @@ class Exchange:
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.owner = ""
         """Stands for the API key."""
-        self.body_size = 0
+        self.work_size = 0
         """How much work the body is, in bytes of plain text. `run_sized` goes by it."""
         self.status = 0
         self.outcome = "ok"
@@ -121,7 +121,7 @@ class Exchange:
         body, has_more = bytearray(), True
         while max(declared, len(body)) <= limit:
             if not has_more:
-                self.body_size = len(body)
+                self.work_size = len(body)
                 if body.startswith(codecs.BOM_UTF8):
                     del body[: len(codecs.BOM_UTF8)]
                 return body

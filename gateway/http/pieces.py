@@ -96,7 +96,7 @@ async def send_json(
                 await exchange.add(bytes(unsent))
                 unsent.clear()
             await take_turn()
-            if exchange.connection.outlet.is_closed:
+            if exchange.connection.writer.is_closed:
                 raise disconnected()
         data = bytes(unsent)
     if exchange.status:

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from gateway.errors import ApiError
 from gateway.generation.generation import Generation
-from gateway.generation.job import Backlog, Job, Lane, Update
+from gateway.generation.job import Backlog, Job, TokenFastPath, Update
 from gateway.http.exchange import Exchange, disconnected
 from gateway.http.pieces import MARK, send_json
-from gateway.http.sinks.event_template import EventLane
+from gateway.http.sinks.event_template import EventTemplate
 from gateway.http.wire import STREAM_HEADERS, WireFormat
 from gateway.pacing import take_turn
 from gateway.threads import run_sized
@@ -64,16 +64,16 @@ async def prepare_generation(exchange: Exchange, job: Job) -> Generation:
     work_per_id = 128 if job.stop else 8  # Stops are matched letter by letter, and ids can be long.
     return await run_sized(
         work_per_id * len(job.resume_from) + 16 * len(job.requests) + job.engine_bytes // 64,
-        lambda: Generation(job, tokenizer, gateway.traffic, exchange.owner, exchange.arrived),
+        lambda: Generation(job, tokenizer, gateway.admission, exchange.owner, exchange.arrived),
     )
 
 
 async def start_stream(exchange: Exchange, headers: Mapping[str, str]) -> None:
     await exchange.start(200, STREAM_HEADERS | dict(headers))
-    exchange.connection.outlet.begin_stream()
+    exchange.connection.writer.begin_stream()
 
 
-class Opening:
+class HeaderGate:
     """When a stream's headers may go: once the engine has had its chance to refuse the job."""
 
     __slots__ = ("_is_due", "_timer", "_unanswered")
@@ -112,8 +112,8 @@ class Reply:
         "_exchange",
         "_generation",
         "_most_waiting",
-        "_outlet",
         "_wire",
+        "_writer",
     )
 
     def __init__(
@@ -121,7 +121,7 @@ class Reply:
     ) -> None:
         self._exchange = exchange
         self._connection = exchange.connection
-        self._outlet = exchange.connection.outlet
+        self._writer = exchange.connection.writer
         self._generation = generation
         self._wire = wire
         self._commit = commit
@@ -132,7 +132,7 @@ class Reply:
 
     async def run(self, headers: Mapping[str, str]) -> None:
         connection, generation = self._connection, self._generation
-        if connection.outlet.is_closed:
+        if connection.writer.is_closed:
             raise disconnected()
         connection.watcher = self
         try:
@@ -150,7 +150,7 @@ class Reply:
     async def _respond(self, headers: Mapping[str, str]) -> None:
         raise NotImplementedError
 
-    def update(self, update: Update) -> Lane | None:
+    def update(self, update: Update) -> TokenFastPath | None:
         self._backlog.add(update)
         return None
 
@@ -207,13 +207,13 @@ class StreamedReply(Reply):
 
     __slots__ = (
         "_early",
+        "_gate",
         "_has_news",
         "_is_behind",
-        "_lanes",
         "_large_event",
         "_large_event_bytes",
         "_last_events",
-        "_opening",
+        "_templates",
         "_unwritten",
     )
 
@@ -221,7 +221,7 @@ class StreamedReply(Reply):
         self, exchange: Exchange, generation: Generation, wire: WireFormat, commit: Commit | None
     ) -> None:
         super().__init__(exchange, generation, wire, commit)
-        self._opening = Opening(generation.job)
+        self._gate = HeaderGate(generation.job)
         self._early: list[Update] | None = []
         """The first updates, while the headers wait. None from then on."""
         self._is_behind = True
@@ -231,11 +231,11 @@ class StreamedReply(Reply):
         self._large_event_bytes = max(_STEP_BYTES // len(generation.job.requests), 2048)
         self._last_events: list[bytes] = []
         """Each choice's last event waits for the commit, if there is one."""
-        self._lanes: dict[int, EventLane] = {}
+        self._templates: dict[int, EventTemplate] = {}
         self._unwritten = bytearray()
 
-    def update(self, update: Update) -> Lane | None:
-        if self._is_behind or self._outlet.is_full:
+    def update(self, update: Update) -> TokenFastPath | None:
+        if self._is_behind or self._writer.is_full:
             self._hold(update)
             return None
         event = self._event(update)
@@ -244,27 +244,27 @@ class StreamedReply(Reply):
             self._fall_behind()
             return None
         if event:  # Straight from the step loop: no task wakes for a token.
-            self._outlet.send_chunk(event)
-        if update.finish_reason or not self._wire.is_plain:
+            self._writer.send_chunk(event)
+        if update.finish_reason or not self._wire.has_fast_path:
             return None
-        if (index := update.index) not in self._lanes:
-            self._lanes[index] = EventLane(self._wire, index, self._outlet)
-        return self._lanes[index]
+        if (index := update.index) not in self._templates:
+            self._templates[index] = EventTemplate(self._wire, index, self._writer)
+        return self._templates[index]
 
     def close(self, error: ApiError | None) -> None:
         super().close(error)
-        self._opening.release()
+        self._gate.release()
         self._wake()
 
     def tick(self, now: float) -> None:
         if self._is_behind:
             super().tick(now)
         else:
-            self._outlet.keep_alive(now, self._exchange.gateway.settings.keep_alive)
+            self._writer.keep_alive(now, self._exchange.gateway.settings.keep_alive)
 
     async def _respond(self, headers: Mapping[str, str]) -> None:
         exchange = self._exchange
-        await self._opening.wait()
+        await self._gate.wait()
         error = self._ended.result() if self._ended.done() else None
         if error and (error.status < 500 or not self._early):
             raise error
@@ -274,7 +274,7 @@ class StreamedReply(Reply):
         await self._catch_up()
         while not self._ended.done():
             if self._unwritten:
-                self._outlet.send_chunk(self._take_unwritten())
+                self._writer.send_chunk(self._take_unwritten())
             self._is_behind = False
             self._has_news = asyncio.get_running_loop().create_future()
             await self._has_news
@@ -312,12 +312,12 @@ class StreamedReply(Reply):
             self._early.append(update)
         else:
             self._backlog.add(update)
-        self._opening.heard(update.index)
+        self._gate.heard(update.index)
 
     def _fall_behind(self) -> None:
         self._is_behind = True
-        while self._lanes:  # Or they would write into the middle of an event.
-            self._lanes.popitem()[1].block()
+        while self._templates:  # Or they would write into the middle of an event.
+            self._templates.popitem()[1].block()
         self._wake()
 
     def _wake(self) -> None:
@@ -341,7 +341,7 @@ class StreamedReply(Reply):
                 if len(self._unwritten) >= _WRITE_BYTES:
                     await self._exchange.add(self._take_unwritten())
                     await take_turn()
-                    if self._outlet.is_closed:
+                    if self._writer.is_closed:
                         raise disconnected()
 
     def _take_unwritten(self) -> bytes:

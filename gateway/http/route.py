@@ -51,7 +51,7 @@ class _CancelOnDisconnect:
         self._has_cancelled = False
 
     def __enter__(self) -> None:
-        if self._connection.outlet.is_closed:
+        if self._connection.writer.is_closed:
             raise disconnected()
         self._connection.watcher = self
 

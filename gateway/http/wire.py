@@ -20,12 +20,12 @@ STREAM_HEADERS = {
 
 
 class WireFormat(Protocol):
-    """One reply's format. Unless `is_plain`, it gets each update once, or all of them merged."""
+    """One reply's format. Unless `has_fast_path`, it gets each update once, or all of them merged."""
 
-    is_plain: bool
+    has_fast_path: bool
     """After a choice's first, an event depends only on its ids and text, and changes nothing.
 
-    Then most events are made by an `EventLane`, and the format never sees them.
+    Then most events are made by an `EventTemplate`, and the format never sees them.
     """
 
     long_values: LongValues
@@ -57,7 +57,7 @@ class NativeFormat:
         "_text",
         "_tokenizer",
         "_top",
-        "is_plain",
+        "has_fast_path",
         "long_values",
     )
 
@@ -72,7 +72,7 @@ class NativeFormat:
         self._bytes = "bytes" in fields
         self._top = top_logprobs
         self._extras = self._logprobs or self._bytes or self._top > 0
-        self.is_plain = not self._extras
+        self.has_fast_path = not self._extras
 
     def event(self, update: Update) -> bytes:
         if self._ids or self._extras or update.text or update.finish_reason:
@@ -94,7 +94,7 @@ class NativeFormat:
         if self._text:
             choice["text"] = update.text
         if self._extras:
-            scores = update.scores or ()
+            scores = update.infos or ()
             if self._logprobs:
                 logprobs = (score.logprob for score in scores)
                 choice["logprobs"] = self.long_values.list(logprobs, len(scores), self._top + 1)

@@ -10,9 +10,9 @@ from typing import Any
 
 from detok import Stream, Tokenizer
 from gateway.chat.parsers import Call, Parser, Parts
-from gateway.engines.base import Score
+from gateway.engines.base import TokenInfo
 from gateway.errors import ApiError, EngineFailedError
-from gateway.generation.job import Job, Scores, Update
+from gateway.generation.job import Job, TokenInfos, Update
 from gateway.http.exchange import new_id, to_json
 from gateway.http.pieces import LongValues
 from gateway.http.wire import bytes_of
@@ -47,7 +47,7 @@ class OpenAIFormat(ABC):
         "_tokenizer",
         "_unopened",
         "_values_per_score",
-        "is_plain",
+        "has_fast_path",
         "long_values",
     )
 
@@ -74,7 +74,7 @@ class OpenAIFormat(ABC):
         """A bit for each choice that has had no chunk yet."""
         width = job.requests[0].sampling.logprobs
         self._values_per_score = (width or 0) + 1
-        self.is_plain = width is None and not (self._running_usage or self._bytes)
+        self.has_fast_path = width is None and not (self._running_usage or self._bytes)
         self.long_values = LongValues(len(job.requests))
 
     def ending(self, usage: dict[str, int], error: ApiError | None) -> bytes:
@@ -156,9 +156,9 @@ class CompletionFormat(OpenAIFormat):
         self._add_extras(choice, update)
         if self._unopened and self._is_first(update.index):
             self._open(choice, update)
-        elif update.scores is not None:
+        elif update.infos is not None:
             offsets = self._output_offsets(update)
-            choice["logprobs"] = self._logprobs(update.token_ids, None, update.scores, offsets)
+            choice["logprobs"] = self._logprobs(update.token_ids, None, update.infos, offsets)
         return choice
 
     def _open(self, choice: dict[str, Any], update: Update) -> None:
@@ -169,7 +169,7 @@ class CompletionFormat(OpenAIFormat):
         echo = self._echoes[index // request.n] if request.echo else ""
         if self._text:
             choice["text"] = echo + update.text
-        if update.scores is None:
+        if update.infos is None:
             return
         stream = self._tokenizer.stream(prompt, skip_special_tokens=request.skip_special_tokens)
         self._offsets[index] = (stream, len(echo))
@@ -178,7 +178,7 @@ class CompletionFormat(OpenAIFormat):
         if request.echo:
             ids, prompt_scores = prompt + ids, update.prompt_scores or ()
             offsets = chain(self._prompt_offsets(prompt, echo), offsets)
-        choice["logprobs"] = self._logprobs(ids, prompt_scores, update.scores, offsets)
+        choice["logprobs"] = self._logprobs(ids, prompt_scores, update.infos, offsets)
 
     def _prompt_offsets(self, ids: list[int], echo: str) -> Iterator[int]:
         stream = self._tokenizer.stream()
@@ -201,12 +201,12 @@ class CompletionFormat(OpenAIFormat):
     def _logprobs(
         self,
         ids: list[int],
-        prompt_scores: Scores | None,
-        scores: Scores,
+        prompt_scores: TokenInfos | None,
+        scores: TokenInfos,
         offsets: Iterable[int],
     ) -> dict[str, Any]:
         unscored = [] if prompt_scores is None else [None]  # Nothing predicts a prompt's first id.
-        parts: list[Iterable[Score | None]] = [unscored, prompt_scores or (), scores]
+        parts: list[Iterable[TokenInfo | None]] = [unscored, prompt_scores or (), scores]
         if len(unscored) + len(prompt_scores or ()) + len(scores) != len(ids):
             raise EngineFailedError("The engine left out logprobs.")
         columns = {
@@ -220,7 +220,7 @@ class CompletionFormat(OpenAIFormat):
             for name, column in columns.items()
         }
 
-    def _top(self, token_id: int, score: Score | None) -> dict[str, float] | None:
+    def _top(self, token_id: int, score: TokenInfo | None) -> dict[str, float] | None:
         if score is None:
             return None
         top: dict[str, float] = {}
@@ -250,7 +250,7 @@ class ChatFormat(OpenAIFormat):
         self._shows_logprobs = request.logprobs or "logprobs" in request.fields
         self._says_every_id = self._ids or self._bytes or self._shows_logprobs or not self._text
         self._calls = [0] * request.n
-        self.is_plain &= parsers is None
+        self.has_fast_path &= parsers is None
 
     def event(self, update: Update) -> bytes:
         if self._parsers is None:  # The usual case, which needs no `Parts`.
@@ -312,7 +312,7 @@ class ChatFormat(OpenAIFormat):
     def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:
         choice = {"index": update.index, key: value, "logprobs": None, "finish_reason": None}
         if self._shows_logprobs:
-            entries = map(self._entry, update.token_ids, update.scores or ())
+            entries = map(self._entry, update.token_ids, update.infos or ())
             content = self.long_values.list(entries, len(update.token_ids), self._values_per_score)
             choice["logprobs"] = {"content": content, "refusal": None}
         if update.finish_reason:
@@ -324,7 +324,7 @@ class ChatFormat(OpenAIFormat):
         called = update.finish_reason == "stop" and self._calls[update.index]
         return "tool_calls" if called else update.finish_reason
 
-    def _entry(self, token_id: int, score: Score) -> dict[str, Any]:
+    def _entry(self, token_id: int, score: TokenInfo) -> dict[str, Any]:
         entry = self._scored(token_id, score.logprob)
         entry["top_logprobs"] = [self._scored(*alternative) for alternative in score.top]
         return entry

@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.chat.parsers import Call, Parser, Parts
 from gateway.conversations.opening import Sampled
-from gateway.generation.job import Scores, Update
+from gateway.generation.job import TokenInfos, Update
 from gateway.http.wire_openai import ChatFormat
 from schemas.messages import FunctionCall, Message, ToolCall
 
@@ -31,7 +31,7 @@ class _Said:
     def __init__(self) -> None:
         self.token_ids = array("I")
         self.logprobs = array("d")
-        self.unread: list[tuple[int, Scores]] = []
+        self.unread: list[tuple[int, TokenInfos]] = []
         """Long runs of scores, each with its place in `logprobs`. A thread reads them later."""
         self.content = StringIO()
         self.reasoning = StringIO()
@@ -62,7 +62,7 @@ class RecordingFormat(ChatFormat):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.is_plain = False
+        self.has_fast_path = False
         self._said = [_Said() for _ in self._job.requests]
 
     def count_ids(self) -> int:
@@ -93,7 +93,7 @@ class RecordingFormat(ChatFormat):
     def _remember(self, update: Update) -> None:
         said = self._said[update.index]
         said.token_ids.fromlist(update.token_ids)
-        if len(scores := update.scores or ()) > _SCORES_READ_AT_ONCE:
+        if len(scores := update.infos or ()) > _SCORES_READ_AT_ONCE:
             said.unread.append((len(said.logprobs), scores))
             said.logprobs += array("d", [0.0]) * len(scores)
         else:

@@ -12,7 +12,7 @@ from gateway.chat.chat import Chat
 from gateway.conversations.conversations import Conversations
 from gateway.engines.model_info import ModelInfo
 from gateway.errors import BadRequestError, UnavailableError
-from gateway.generation.admission import Traffic
+from gateway.generation.admission import Admission
 from gateway.generation.planning import Planner
 from gateway.http.clients import Clients
 from gateway.http.sinks.resumable import ResumableStreams
@@ -49,7 +49,7 @@ class Gateway:
         self.clients = Clients(settings, self.budget)
         self.pool = Pool(settings)
         self.metrics = Metrics(self.pool)
-        self.traffic = Traffic(settings, self.pool, self.metrics)
+        self.admission = Admission(settings, self.pool, self.metrics)
         self.resumable = ResumableStreams(settings)
         self.conversations = Conversations(settings)
         self.request_log = RequestLog()
@@ -76,7 +76,7 @@ class Gateway:
     def serve(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
         if name := self.settings.served_model_name:
             info.names = list(dict.fromkeys([name, *info.names]))
-        planner = Planner(info, tokenizer, self.pool, self.traffic.max_choices)
+        planner = Planner(info, tokenizer, self.pool, self.admission.max_choices)
         self._served = Served(
             info, tokenizer, planner, Chat.load(tokenizer, planner, self.settings)
         )

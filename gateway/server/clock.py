@@ -27,7 +27,7 @@ async def run_clock(gateway: Gateway) -> None:
         try:
             gateway.clients.keep_within_budget()
             if now - before < interval + _LATE_SECONDS:
-                gateway.traffic.tick(now)
+                gateway.admission.tick(now)
                 gateway.resumable.tick(now - before)
                 gateway.clients.tick(now - before)
         except Exception:

@@ -86,10 +86,10 @@ class Server:
 
     async def _drain(self) -> None:
         gateway = self._gateway
-        gateway.traffic.draining = True
+        gateway.admission.draining = True
         await self._wait_for_replies()
         message = "The server shut down before the output was complete."
-        gateway.traffic.end_all(UnavailableError("shutting_down", message))
+        gateway.admission.end_all(UnavailableError("shutting_down", message))
         for engine in (*gateway.pool.ready, *gateway.pool.leaving):  # What came over a link.
             engine.abort_all(Failure(Fault.UNAVAILABLE, message))
         self._deadline = monotonic() + _LAST_WORDS_SECONDS

@@ -17,7 +17,7 @@ from gateway.engines.base import (
     Failure,
     Fault,
     PackedScores,
-    Score,
+    TokenInfo,
 )
 from gateway.engines.vllm.core import Core
 from gateway.engines.vllm.queue_limits import QueueLimits
@@ -155,7 +155,7 @@ class VllmEngine(Engine):
             deltas.append(self._delta(output, scores))
         return deltas
 
-    def _delta(self, output: Any, scores: list[Score] | None) -> Delta:
+    def _delta(self, output: Any, scores: list[TokenInfo] | None) -> Delta:
         delta = Delta(output.request_id, output.new_token_ids, None, scores)
         if (prompt := output.new_prompt_logprobs_tensors) is not None:
             ids, logprobs = prompt.logprob_token_ids.numpy(), prompt.logprobs.numpy()
@@ -174,8 +174,8 @@ class VllmEngine(Engine):
         return delta
 
 
-def _score(ids: list[int], logprobs: list[float], width: int) -> Score:
+def _score(ids: list[int], logprobs: list[float], width: int) -> TokenInfo:
     """A row holds the actual token, then the likeliest ones."""
     if not width:
-        return Score(logprobs[0], [])
-    return Score(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))
+        return TokenInfo(logprobs[0], [])
+    return TokenInfo(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))

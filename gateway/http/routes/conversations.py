@@ -35,7 +35,7 @@ async def create_turn(request: Request, conversation_id: str, body: ChatRequest)
     """As `/v1/chat/completions`, but the prompt extends the ids of the matching earlier turn."""
     exchange = Exchange.of(request)
     conversations = exchange.gateway.conversations
-    size = exchange.body_size
+    size = exchange.work_size
     plan = await run_sized(size, lambda: ChatPlan(exchange.gateway.served, body))
     name = _name(exchange, conversation_id)
     with _holding(exchange) as hold:
@@ -136,7 +136,7 @@ def _holding(exchange: Exchange) -> Iterator[Hold]:
 
 
 def _check_client(exchange: Exchange) -> None:
-    if exchange.connection.outlet.is_closed:
+    if exchange.connection.writer.is_closed:
         raise disconnected()
 
 

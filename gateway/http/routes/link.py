@@ -65,7 +65,7 @@ async def link(socket: WebSocket) -> None:
                 await Link(exchange, socket).run()
             else:
                 exchange.outcome = "wrong_version"
-            is_draining = gateway.traffic.draining
+            is_draining = gateway.admission.draining
             async with asyncio.timeout(gateway.settings.reader_timeout):
                 await socket.close(status.WS_1001_GOING_AWAY if is_draining else 1000)
     except TimeoutError:
@@ -145,7 +145,7 @@ class Link:
     async def _watch(self) -> None:
         """Return when the link should end: its gateway is too far behind, or a drain is done."""
         gateway = self._gateway
-        while self._running or self._step or self._unsent or not gateway.traffic.draining:
+        while self._running or self._step or self._unsent or not gateway.admission.draining:
             await asyncio.sleep(_WATCH_SECONDS)
             if self._unsent:  # What piles up behind a slow gateway is kept as bytes, and counted.
                 self._pack()
@@ -189,7 +189,7 @@ class Link:
         size = 12 * len(request.prompt) + len(grammar.get("json") or "")
         gateway.budget.take(self._owner, size)
         try:
-            gateway.traffic.admit(self._owner, 1)
+            gateway.admission.admit(self._owner, 1)
         except ApiError:
             gateway.budget.give_back(self._owner, size)
             raise
@@ -257,5 +257,5 @@ class Link:
     def _end(self, their_id: str) -> None:
         if running := self._running.pop(their_id, None):
             running.engine.abort(running.our_id)
-            self._gateway.traffic.release(self._owner, 1)
+            self._gateway.admission.release(self._owner, 1)
             self._gateway.budget.give_back(self._owner, running.held_bytes)

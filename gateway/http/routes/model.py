@@ -81,7 +81,7 @@ async def tokenize(request: Request, body: TokenizeRequest) -> None:
         return len(ids), ids
 
     try:
-        count, ids = await run_sized(exchange.body_size, encode)
+        count, ids = await run_sized(exchange.work_size, encode)
     except TextTooLongError as error:
         param = "messages" if body.messages else "prompt"
         raise BadRequestError(f"{error} Send it in parts.", param, "text_too_long") from None

@@ -117,7 +117,7 @@ async def _relay(exchange: Exchange, url: str) -> None:
             exchange.connection.transport.is_trusted = True
             await exchange.start(200, STREAM_HEADERS)
             async for data in theirs.content.iter_any():
-                if exchange.connection.outlet.is_closed:
+                if exchange.connection.writer.is_closed:
                     break
                 await exchange.add(data)
         await exchange.end()

@@ -65,7 +65,7 @@ async def _echoes(
         stream = tokenizer.stream(skip_special_tokens=skip_special_tokens)
         return "".join([stream.push(token_id) for token_id in prompt])
 
-    echoes = await run_sized(exchange.body_size // 4, lambda: list(map(text_of, prompts)))
+    echoes = await run_sized(exchange.work_size // 4, lambda: list(map(text_of, prompts)))
     exchange.hold(sum(map(len, echoes)))
     return echoes
 
@@ -79,7 +79,7 @@ async def create_chat_completion(request: Request, body: ChatRequest) -> None:
         plan = ChatPlan(exchange.gateway.served, body)
         return plan, plan.chat.prompt(body.messages, plan.context)
 
-    plan, prompt = await run_sized(exchange.body_size, prepare)
+    plan, prompt = await run_sized(exchange.work_size, prepare)
     job, parsers = plan.job(prompt)
     wire = ChatFormat(body, job, plan.chat.tokenizer, plan.model, parsers)
     await answer(exchange, job, wire, stream=body.stream)
@@ -115,5 +115,5 @@ class ChatPlan:
             prompt_param="messages",
         )
         if parsers and chat.format and self._grammar is None:
-            job.keep = chat.format.keep
+            job.visible_special_ids = chat.format.keep
         return job, parsers

@@ -17,7 +17,7 @@ router = make_router("operations")
 async def readiness(request: Request) -> dict[str, str]:
     """200 only while an engine is ready and the server is not shutting down."""
     gateway = Exchange.of(request).gateway
-    if gateway.traffic.draining:
+    if gateway.admission.draining:
         raise draining()
     if not gateway.pool.ready:
         raise no_engine()

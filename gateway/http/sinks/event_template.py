@@ -11,7 +11,7 @@ from typing import Any, cast
 from msgspec import Raw
 
 from gateway.generation.job import Update
-from gateway.http.chunk_writer import Outlet
+from gateway.http.chunk_writer import ChunkWriter
 from gateway.http.exchange import to_json
 from gateway.http.wire import WireFormat
 
@@ -24,28 +24,28 @@ class _Blocked:
     is_full = True
 
 
-class EventLane:
-    __slots__ = ("_id_is_first", "_needs_text", "_outlet", "_template")
+class EventTemplate:
+    __slots__ = ("_id_is_first", "_needs_text", "_template", "_writer")
 
-    def __init__(self, wire: WireFormat, index: int, outlet: Outlet) -> None:
+    def __init__(self, wire: WireFormat, index: int, writer: ChunkWriter) -> None:
         event = wire.event(Update(index, [_ID], _TEXT)).replace(b"%", b"%%")
         id_at, text_at = event.find(_ID), event.find(_TEXT)
         left_out = b"%.0a" * (id_at < 0) + b"%.0a" * (text_at < 0)  # Takes a value, writes nothing.
         self._template = left_out + event.replace(_ID, b"%d").replace(_TEXT, b"%b")
         self._id_is_first = id_at < text_at
         self._needs_text = not wire.event(Update(index, [_ID], ""))
-        self._outlet = outlet
+        self._writer = writer
 
     def block(self) -> None:
         """Refuse every id from now on, as the sink is sending something else."""
-        self._outlet = cast(Outlet, _Blocked)
+        self._writer = cast(ChunkWriter, _Blocked)
 
     def send(self, token_id: int, text: str) -> bool:
-        outlet = self._outlet
-        if outlet.is_full:
+        writer = self._writer
+        if writer.is_full:
             return False
         if text or not self._needs_text:
             quoted = to_json(text)
             values = (token_id, quoted) if self._id_is_first else (quoted, token_id)
-            outlet.send_chunk(self._template % values)
+            writer.send_chunk(self._template % values)
         return True

@@ -13,7 +13,7 @@ from gateway.http import chunk_writer
 from gateway.http.accounting import account, account_later
 from gateway.http.exchange import Exchange, disconnected
 from gateway.http.pieces import MARK
-from gateway.http.replies import Opening, start_stream
+from gateway.http.replies import HeaderGate, start_stream
 from gateway.http.sinks.event_log import EventLog
 from gateway.http.step_queue import queue_step
 from gateway.http.wire import WireFormat
@@ -43,7 +43,7 @@ class KeptStream:
         self.error: ApiError | None = None
         self.keeper = keeper
         self._request: Exchange | None = exchange
-        self._opening = Opening(generation.job)
+        self._gate = HeaderGate(generation.job)
         self._generation = generation
 
     @property
@@ -53,14 +53,14 @@ class KeptStream:
     async def open(self, exchange: Exchange) -> None:
         """Until the client has the address, a disconnect aborts as it does for any stream."""
         connection = exchange.connection
-        if connection.outlet.is_closed:
+        if connection.writer.is_closed:
             raise disconnected()
         self.keeper.add(self)
         connection.watcher = self
         try:
             await self._generation.start_in_turns(self)
-            await self._opening.wait()
-            error = disconnected() if connection.outlet.is_closed else self.error
+            await self._gate.wait()
+            error = disconnected() if connection.writer.is_closed else self.error
             if error and (error.status < 500 or self.events.count == 1):
                 raise error
         except BaseException:
@@ -95,7 +95,7 @@ class KeptStream:
 
     def update(self, update: Update) -> None:
         self._add(self.wire.event(update))
-        self._opening.heard(update.index)
+        self._gate.heard(update.index)
 
     def close(self, error: ApiError | None) -> None:
         self.has_ended, self.error = True, error
@@ -108,7 +108,7 @@ class KeptStream:
             request.release()
             account(request)
         self._add(self.wire.ending(usage, error))
-        self._opening.release()
+        self._gate.release()
         asyncio.get_running_loop().call_soon(self._generation.dispose)  # Only events are kept.
 
     def tick(self, now: float) -> None:
@@ -119,7 +119,7 @@ class KeptStream:
         return
 
     def on_disconnect(self) -> None:
-        self._opening.release()
+        self._gate.release()
 
     def _add(self, event: bytes) -> None:
         if MARK in event:
@@ -138,7 +138,7 @@ class Reader:
     def __init__(self, stream: KeptStream, exchange: Exchange, after: int) -> None:
         self.exchange = exchange
         self._stream = stream
-        self._outlet = exchange.connection.outlet
+        self._writer = exchange.connection.writer
         self._sent = after
         self._is_waiting = True
         """For its headers to go, or for its turn to send the next piece."""
@@ -149,7 +149,7 @@ class Reader:
         exchange.connection.watcher = self
         try:
             await start_stream(exchange, headers)
-            if self._outlet.is_closed:
+            if self._writer.is_closed:
                 self.on_disconnect()
             self._wait_for_turn()
             error = await self._done
@@ -162,27 +162,27 @@ class Reader:
 
     def keep_alive(self, now: float, interval: float) -> None:
         if not (self._is_waiting or self._done.done()):
-            self._outlet.keep_alive(now, interval)
+            self._writer.keep_alive(now, interval)
 
     def on_event(self, event: bytes, number: int) -> None:
         """A reader that is up to date needs no search of the log."""
-        is_held = self._is_waiting or self._outlet.is_full or self._done.done()
+        is_held = self._is_waiting or self._writer.is_full or self._done.done()
         if number == self._sent + 1 and not (is_held or self._stream.has_ended):
             self._sent = number
-            self._outlet.send_chunk(event)
+            self._writer.send_chunk(event)
         else:
             self.on_writable()
 
     def on_writable(self) -> None:
         events = self._stream.events
-        if self._is_waiting or self._outlet.is_full or self._done.done():
+        if self._is_waiting or self._writer.is_full or self._done.done():
             return
         if self._sent < events.dropped:
             self._done.set_result(_gone())
             return
         if self._sent < events.count:
             piece, self._sent = events.read(self._sent, _PIECE_BYTES)
-            self._outlet.send_chunk(piece)
+            self._writer.send_chunk(piece)
         if self._sent < events.count:
             self._wait_for_turn()
         elif self._stream.has_ended:

@@ -44,7 +44,7 @@ def in_pieces(rng, data):
 
 def is_valid(deltas):
     scores = [
-        score for delta in deltas for score in (*(delta.scores or ()), *(delta.prompt_scores or ()))
+        score for delta in deltas for score in (*(delta.infos or ()), *(delta.prompt_scores or ()))
     ]
     pairs = [pair for score in scores for pair in [(0, score.logprob), *score.top]]
     return (

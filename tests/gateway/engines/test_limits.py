@@ -23,7 +23,7 @@ from gateway.engines.base import (
     Fault,
     PackedScores,
     Sampling,
-    Score,
+    TokenInfo,
 )
 from gateway.engines.link_messages import Step
 from tests.gateway.engines.peers import (
@@ -165,18 +165,18 @@ def test_prompt_scores_cross_a_link_in_either_form(gateway, new_gateway):
     with open_link(gateway) as link:
         link.recv()
         submit(link, prompt=[5, 6], max_tokens=1, logprobs=1, prompt_logprobs=3)
-        assert next_step(link).deltas[0].prompt_scores == [Score(-2.0, [(4, -1.0), (6, -2.0)])]
+        assert next_step(link).deltas[0].prompt_scores == [TokenInfo(-2.0, [(4, -1.0), (6, -2.0)])]
 
 
 def test_long_steps_from_an_engine():
     rows = 100_000
     scores = PackedScores.of(numpy.ones((rows, 20)), -numpy.ones((rows, 20)))
-    score = Score(-1.0, [(300 + i, -1.0) for i in range(128)])
+    score = TokenInfo(-1.0, [(300 + i, -1.0) for i in range(128)])
     steps = [
         Step(None, [Delta("scored", [7], "length", [score], scores)]),
         Step(None, [Delta("other", [7], None, [score])] * 8000 + [Delta("last", [8], "stop")]),
         [None, [["flooded", array_of(FULL, b"\x05")]]],
-        [None, [["listed", [7], None, None, array_of(MILLION, encode(Score(-1.0, [])))]]],
+        [None, [["listed", [7], None, None, array_of(MILLION, encode(TokenInfo(-1.0, [])))]]],
     ]
     messages = list(map(encode, steps))
 
@@ -229,7 +229,9 @@ def test_two_million_prompt_scores_from_an_upstream(new_engine):
 
     (delta,) = uvloop.run(scenario())
     assert len(delta.prompt_scores) == rows
-    assert next(iter(delta.prompt_scores)) == Score(-20 / 7, [(i, -i / 7) for i in range(1, 20)])
+    assert next(iter(delta.prompt_scores)) == TokenInfo(
+        -20 / 7, [(i, -i / 7) for i in range(1, 20)]
+    )
 
 
 @pytest.mark.parametrize(
