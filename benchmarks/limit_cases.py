@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.texts import text
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
-from schemas import common
+from schemas import limits
 from schemas.messages import MAX_MESSAGES, MAX_TOOLS
 
 CONTEXT = 131072
@@ -65,8 +65,8 @@ def schema(size):
 
 
 def long_stops(share):
-    length = int(common.MAX_STOP_LENGTH * share) - 8
-    return [f"{' a' * (length // 2)}{i} a" for i in range(common.MAX_STOPS)]
+    length = int(limits.MAX_STOP_LENGTH * share) - 8
+    return [f"{' a' * (length // 2)}{i} a" for i in range(limits.MAX_STOPS)]
 
 
 def tools(count):
@@ -115,7 +115,7 @@ CASES = [
     Case("2,048 prompts with 256 stops", lambda s: post(
         COMPLETIONS, prompt=[text(20)] * int(s * 2048), stop=long_stops(1), max_tokens=2)),
     Case("1 MiB schema, `n` 128", lambda s: post(
-        GENERATE, prompt='"Hi"', n=128, response_format=schema(s * common.MAX_SCHEMA_BYTES),
+        GENERATE, prompt='"Hi"', n=128, response_format=schema(s * limits.MAX_SCHEMA_BYTES),
         **ONE)),
     Case("`resume_from` under long stops", lambda s: post(
         GENERATE, prompt=[A], resume_from=[A] * int(s * 131000), stop=long_stops(1),

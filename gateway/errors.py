@@ -1,6 +1,6 @@
 """Every failure that a client or an operator is told about.
 
-* ApiError: a reply in OpenAI's error shape
+* ApiError: a reply to a client, in its protocol's error shape
   + BadRequestError
   + EngineFailedError
   + UnavailableError
@@ -8,10 +8,6 @@
 """
 
 from __future__ import annotations
-
-from typing import Any
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -21,17 +17,6 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.param = param
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {
-            "error": {
-                "message": self.message,
-                "type": "server_error" if self.status >= 500 else kind,
-                "param": self.param,
-                "code": self.code,
-            }
-        }
 
 
 class BadRequestError(ApiError):
@@ -55,6 +40,10 @@ class StartupError(Exception):
 
 def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed; its log has the cause.")
+
+
+def disconnected() -> ApiError:
+    return ApiError(499, "disconnected", "The client left.")
 
 
 def no_engine() -> ApiError:

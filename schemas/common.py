@@ -14,19 +14,15 @@ from pydantic import (
     model_validator,
 )
 
-MAX_FIELDS = 256
-MAX_N = 128
-MAX_PROMPTS = 2048
-MAX_CHOICES = 2048
-MAX_PROMPT_IDS_OF_ALL_CHOICES = 1 << 24
-MAX_SCHEMA_BYTES_OF_ALL_CHOICES = 128 << 20
-MAX_PROMPT_SCORES = 1 << 21
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
-MAX_STOP_IDS = 120  # vLLM takes 128, and the model's EOS ids are added to these.
-MAX_BIASES = 1024
-MAX_SCHEMA_BYTES = 1 << 20
-MAX_TOP_LOGPROBS = 128
+from schemas.limits import (
+    MAX_BIASES,
+    MAX_FIELDS,
+    MAX_N,
+    MAX_STOP_IDS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+)
 
 WHOLE = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 """Takes 4.0 for 4, as a client that computed the number may write it."""

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from schemas.common import MAX_SCHEMA_BYTES, SamplerFields, Schema, TokenIds, TopLogprobs
+from schemas.common import SamplerFields, Schema, TokenIds, TopLogprobs
+from schemas.limits import MAX_SCHEMA_BYTES
 
 TRACEPARENT = r"^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 

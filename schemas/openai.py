@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from schemas.common import (
-    MAX_PROMPTS,
     WHOLE,
     Fields,
     FinishReason,
@@ -18,6 +17,7 @@ from schemas.common import (
     Usage,
     shape_of,
 )
+from schemas.limits import MAX_PROMPTS
 from schemas.messages import Messages, TemplateFields, ToolChoice
 
 

@@ -1,1 +1,1 @@
-"""Messages to prompt ids, replies back to messages, and conversations that keep their ids."""
+"""A chat, whatever protocol carries it: its messages, its prompt, and the parts of its reply."""

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
+from gateway.chat.messages import ChatInput, NamedTool, Tool
+from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError, quoted
-from gateway.generation.planning import schema_grammar
-from schemas.messages import Function, Tool
+from gateway.generation.options import schema_grammar
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def named_call_grammar(tools: list[Tool], name: str) -> dict[str, Any]:
+def forced_call_grammar(chat: ChatInput) -> Grammar:
+    if not chat.tools:
+        raise BadRequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if isinstance(chat.tool_choice, NamedTool):
+        return _named_call_grammar(chat.tools, chat.tool_choice.name)
+    return _any_call_grammar(chat.tools, parallel=chat.parallel_calls)
+
+
+def _named_call_grammar(tools: list[Tool], name: str) -> Grammar:
     for tool in tools:
-        if tool.function.name == name:
-            return schema_grammar(_arguments(tool.function), "tools")
+        if tool.name == name:
+            return schema_grammar(_arguments(tool), "tools")
     raise BadRequestError(f"tools has no function named {quoted(name)}.", "tool_choice")
 
 
-def any_call_grammar(tools: list[Tool], *, parallel: bool) -> dict[str, Any]:
+def _any_call_grammar(tools: list[Tool], *, parallel: bool) -> Grammar:
     definitions: dict[str, Any] = {}
     calls = []
     for number, tool in enumerate(tools):
         home = f"tool{number}"
-        schema = _rehomed(_arguments(tool.function), home)
+        schema = _rehomed(_arguments(tool), home)
         for section in ("$defs", "definitions"):
             definitions |= {f"{home}_{k}": v for k, v in _section(schema, section).items()}
         definitions[home] = schema
@@ -31,7 +40,7 @@ def any_call_grammar(tools: list[Tool], *, parallel: bool) -> dict[str, Any]:
             {
                 "type": "object",
                 "properties": {
-                    "name": {"type": "string", "enum": [tool.function.name]},
+                    "name": {"type": "string", "enum": [tool.name]},
                     "arguments": {"$ref": f"#/$defs/{home}"},
                 },
                 "required": ["name", "arguments"],
@@ -42,8 +51,8 @@ def any_call_grammar(tools: list[Tool], *, parallel: bool) -> dict[str, Any]:
     return schema_grammar(schema if parallel else schema | {"maxItems": 1}, "tools")
 
 
-def _arguments(function: Function) -> dict[str, Any]:
-    return {"type": "object"} | function.parameters if function.parameters else _NO_ARGUMENTS
+def _arguments(tool: Tool) -> dict[str, Any]:
+    return {"type": "object"} | tool.parameters if tool.parameters else _NO_ARGUMENTS
 
 
 def _section(schema: dict[str, Any], name: str) -> dict[str, Any]:

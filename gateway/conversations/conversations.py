@@ -14,12 +14,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from time import monotonic
 
+from gateway.caller import Hold
 from gateway.conversations.memory_store import MemoryStore
 from gateway.conversations.opening import OpenTurn
-from gateway.conversations.stores import Hold, Limits, Seen, Store, StoreDownError
+from gateway.conversations.stores import Seen, Store, StoreDownError, StoreLimits
 from gateway.conversations.turns import Tree, make_withdrawal
 from gateway.errors import ApiError
-from gateway.settings import Settings
 from gateway.threads import run_sized
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,11 @@ _CLOSING_SECONDS = 3
 class Conversations:
     """All conversations of one gateway."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._limits = Limits(settings)
-        self.store = _make_store(settings.store, self._limits)
+    def __init__(self, address: str, limits: StoreLimits) -> None:
+        """`address` is `--store`."""
+        self.is_on = address != "none"
+        self._limits = limits
+        self.store = _make_store(address, self._limits)
         self._answering: Counter[tuple[str, str | None]] = Counter()
         """The turns that requests in this process are going on from."""
         self._withdrawing: dict[str, set[str]] = defaultdict(set)
@@ -150,7 +152,7 @@ class Conversations:
                 del self._withdrawing[name]
 
 
-def _make_store(address: str, limits: Limits) -> Store:
+def _make_store(address: str, limits: StoreLimits) -> Store:
     if "://" not in address:
         return MemoryStore(limits)
     from gateway.conversations.redis_store import RedisStore  # Its library is slow to load.

@@ -11,29 +11,25 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
-from gateway.chat.template import arguments_of, reasoning_of, text_of
-from schemas.messages import Message
-from schemas.openai import ChatRequest
+from gateway.chat.messages import ChatInput, Message
 
 MARK_BYTES = 8
 NO_MARK = bytes(MARK_BYTES)
 
 
-def first_key(request: ChatRequest, adapter: str | None) -> bytes:
+def first_key(chat: ChatInput, adapter: str | None) -> bytes:
     """The digest of what a template writes once, at the top. A change to it starts a new tree."""
-    tools = [tool.as_sent() for tool in request.tools]
-    return _digest(
-        b"", _canonical([tools, request.chat_template_kwargs, request.reasoning_effort, adapter])
-    )
+    tools = [tool.definition for tool in chat.tools]
+    return _digest(b"", _canonical([tools, chat.variables, chat.reasoning_effort, adapter]))
 
 
 def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
     """The digest of the messages so far: before any, and after each."""
     keys = [key]
     for message in messages:
-        text, label = text_of(message), f"{message.role} {message.name!r}"
+        text, label = message.text, f"{message.role} {message.name!r}"
         if message.role == "assistant":
-            calls = [(call.function.name, arguments_of(call)) for call in message.tool_calls]
+            calls = [(call.name, call.parsed_arguments()) for call in message.tool_calls]
             text, label = text.strip(), _canonical(calls)
         keys.append(_digest(keys[-1], f"{len(label)} {label}{text}"))
     return keys
@@ -41,7 +37,7 @@ def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
 
 def thought_of(reply: Message) -> bytes:
     """The digest of its reasoning, or nothing if it has none."""
-    reasoning = reasoning_of(reply).strip()
+    reasoning = reply.reasoning.strip()
     return _digest(b"", reasoning) if reasoning else b""
 
 
@@ -65,8 +61,8 @@ def marks_of(messages: Iterable[Message]) -> list[bytes]:
             for order, call in enumerate(message.tool_calls):
                 if call.id:
                     places[call.id] = f"{number} {order}"
-        elif message.tool_call_id and places:
-            mark = _digest(b"", places.get(message.tool_call_id, "no call"))
+        elif places and (call_id := message.answered_call_id):
+            mark = _digest(b"", places.get(call_id, "no call"))
         marks.append(mark[:MARK_BYTES] or NO_MARK)
     return marks
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from gateway.chat.template import text_of
+from gateway.chat.messages import Message
 from gateway.conversations.digests import (
     MARK_BYTES,
     NO_MARK,
@@ -19,7 +19,6 @@ from gateway.conversations.digests import (
     thought_of,
 )
 from gateway.conversations.turns import Tree, Turn
-from schemas.messages import Message
 
 
 class Matches:
@@ -48,7 +47,7 @@ class Matches:
         last = self._messages[-1]
         same = self._by_count.get(len(self._messages), ())
         cut = [turn for turn in same if turn.finish_reason == "length"]
-        if not text_of(last).strip():  # It was cut while thinking, so that is all it says.
+        if not last.text.strip():  # It was cut while thinking, so that is all it says.
             thought = details_of(last)
             cut = [turn for turn in cut if thought and turn.details == thought]
         return self._likeliest(cut) if cut else None

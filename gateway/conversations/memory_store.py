@@ -8,12 +8,12 @@ from time import monotonic
 
 import msgspec
 
+from gateway.caller import Hold
 from gateway.conversations.stores import (
     OVERHEAD,
     ROOM_FOR_NEW,
-    Hold,
-    Limits,
     Seen,
+    StoreLimits,
     fixed_cost,
     gone,
     owner_of,
@@ -36,7 +36,7 @@ class _List(msgspec.Struct, gc=False):
 class MemoryStore:
     """A `Store` for one replica. It evicts nothing."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: StoreLimits) -> None:
         self._limits = limits
         self._key_bytes = limits.key_bytes(limits.capacity)
         self._cost = 0

@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gateway.chat.chat import Chat, Prompt
-from gateway.chat.template import Context, reasoning_of, text_of
+from gateway.chat.dialect import Dialect
+from gateway.chat.messages import ChatInput, Message, Reasoning, Text
+from gateway.chat.rendering.base import CannotExtendError, Prompt
 from gateway.conversations.digests import details_of, first_key, keys_of, thought_of
-from gateway.conversations.extending import CannotExtendError, new_part
 from gateway.conversations.matching import Matches
+from gateway.conversations.recorder import SampledReply
 from gateway.conversations.turns import SHARED_PROMPT_VERSION, Tree, Turn, make_record, new_turn_id
-from schemas.messages import Message
-from schemas.openai import ChatRequest
 
 _NO_MATCH = "these messages, tools and options lead to no stored reply"
-_TAIL_IDS = 1 << 16
-"""Enough of a prompt's end to tell whether it leaves the reply inside a region."""
-
-
-@dataclass(frozen=True, slots=True)
-class Sampled:
-    """One finished choice: the message that the client got, and the ids behind it."""
-
-    message: Message
-    token_ids: Sequence[int]
-    logprobs: Sequence[float]
-    finish_reason: str
 
 
 @dataclass(slots=True, kw_only=True)
@@ -56,7 +43,7 @@ class OpenTurn:
             }
         return {"x-conversation-turn": "started" if self.parent is None else "extended"}
 
-    def records(self, choices: Iterable[Sampled]) -> list[bytes]:
+    def records(self, choices: Iterable[SampledReply]) -> list[bytes]:
         """One for each choice. Only the first holds the prompt."""
         records: list[bytes] = []
         for choice in choices:
@@ -79,28 +66,23 @@ class OpenTurn:
     def _whole(self, reply: Message) -> Message:
         if self.prefill is None:
             return reply
-        joined = {
-            "content": text_of(self.prefill) + text_of(reply),
-            "reasoning": reasoning_of(self.prefill) + reasoning_of(reply),
-        }
-        return reply.model_copy(update=joined)
+        start = (Reasoning(self.prefill.reasoning), Text(self.prefill.text))
+        return Message(reply.role, start + reply.parts)
 
 
-def open_turn(
-    tree: Tree, chat: Chat, request: ChatRequest, context: Context, adapter: str | None
-) -> OpenTurn:
-    messages = request.messages
-    matches = Matches(tree, first_key(request, adapter), messages)
-    prefill = messages[-1] if request.continue_final_message else None
+def open_turn(tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
+    messages = chat.messages
+    matches = Matches(tree, first_key(chat, adapter), messages)
+    prefill = messages[-1] if chat.continues_last_message else None
     complete = len(messages) - (prefill is not None)
     asked = matches.keys[complete]
 
-    def after(parent: Turn, count: int, ids: list[int], new: Prompt) -> OpenTurn:
+    def after(parent: Turn, count: int, inherited: int, prompt: Prompt) -> OpenTurn:
         is_answered = parent.id in tree.parents
         return OpenTurn(
-            prompt=Prompt(ids + new.ids, new.opened),
+            prompt=prompt,
             parent=parent.id,
-            inherited=len(ids),
+            inherited=inherited,
             asked=asked,
             marks=b"".join(matches.marks[count:complete]),
             prefill=prefill,
@@ -109,7 +91,7 @@ def open_turn(
 
     if prefill and (cut := matches.cut_reply()):
         ids = tree.ids_to(cut)
-        turn = after(cut, complete, ids, Prompt([], chat.opened_by(ids[-_TAIL_IDS:])))
+        turn = after(cut, complete, len(ids), Prompt.of_ids(ids, dialect.tokenizer))
         if not thought_of(prefill) and len(cut.details) > len(prefill.tool_calls):
             turn.dropped_thought = cut.details[:1]
         return turn
@@ -119,12 +101,12 @@ def open_turn(
         parent, count = found
         ids = tree.ids_to(parent)
         try:
-            new = new_part(chat, messages[:count], messages[count:], context, ids[-1])
-            return after(parent, count, ids, new)
+            new = dialect.renderer.extend(chat, count, ids[-1])
+            return after(parent, count, len(ids), Prompt(ids + new.ids, new.ending))
         except CannotExtendError as error:
             reason = str(error)
     return OpenTurn(
-        prompt=chat.prompt(messages, context),
+        prompt=dialect.renderer.render(chat),
         asked=asked,
         marks=b"".join(matches.marks[:complete]),
         prefill=prefill,

@@ -15,14 +15,14 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from gateway.caller import Hold
 from gateway.conversations.stores import (
     MAX_RECORDS,
     OVERHEAD,
     ROOM_FOR_NEW,
-    Hold,
-    Limits,
     Seen,
     StoreDownError,
+    StoreLimits,
     fixed_cost,
     gone,
     owner_of,
@@ -49,7 +49,7 @@ _CLUSTER = (exceptions.ClusterCrossSlotError, exceptions.ClusterDownError, excep
 class RedisStore:
     """A `Store` in which each conversation is one Redis list."""
 
-    def __init__(self, url: str, limits: Limits) -> None:
+    def __init__(self, url: str, limits: StoreLimits) -> None:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,

@@ -5,12 +5,12 @@ A name starts with its owner and a colon. A list only grows, until it is deleted
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from gateway.caller import Hold
 from gateway.errors import ApiError, UnavailableError
-from gateway.settings import Settings
 
 MAX_RECORDS = 1 << 16
 """In one conversation. Many small records cost more time than their bytes suggest."""
@@ -20,12 +20,6 @@ ROOM_FOR_NEW = 0.75
 """New conversations stop at this part of any limit. The rest is for live ones to grow."""
 _NAMING_BYTES = 48
 """A record's first bytes hold its id, and so tell it from any other."""
-
-Hold = Callable[[int], None]
-"""Is told of memory that is about to be used, and raises to stop the work.
-
-With 0 it only checks that the work is still wanted, and may be called from a thread.
-"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +37,14 @@ class Seen:
         return cls(len(records), sum(map(len, records)), last)
 
 
-class Limits:
+class StoreLimits:
     """How much one conversation, and one API key, may keep."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.capacity = settings.conversation_bytes
-        self.conversation_bytes = settings.conversation_bytes // 16
-        self.lifetime = settings.conversation_timeout
-        self.has_several_keys = settings.has_several_keys
+    def __init__(self, capacity: int, lifetime: int, *, has_several_keys: bool = False) -> None:
+        self.capacity = capacity
+        self.conversation_bytes = capacity // 16
+        self.lifetime = lifetime
+        self.has_several_keys = has_several_keys
 
     def key_bytes(self, capacity: int) -> int:
         """With a third each, not even two keys can close a store to new conversations."""

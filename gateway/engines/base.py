@@ -164,6 +164,8 @@ class Engine(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.adapters: list[str] = []
+        self.context_length: int | None = None
+        """Only for a remote engine, where it may differ from that of the others."""
         self.weight_version = "default"
         """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
         self.last_output = monotonic()

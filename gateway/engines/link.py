@@ -1,6 +1,6 @@
 """The engine protocol between two tokenwire processes, over one WebSocket.
 
-This file is the gateway's end, `gateway.http.routes.link` is the engine's, and `link_messages` has
+This file is the gateway's end, `gateway.http.link` is the engine's, and `link_messages` has
 what passes between them.
 """
 

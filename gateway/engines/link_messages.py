@@ -20,7 +20,7 @@ from msgspec.msgpack import Decoder, decode
 
 from gateway.engines.base import UNREADABLE, Delta, EngineRequest, PackedScores
 from gateway.pacing import take_turn
-from schemas.common import MAX_SCHEMA_BYTES
+from schemas.limits import MAX_SCHEMA_BYTES
 
 PATH = "/v1/link"
 VERSION = 1

@@ -1,53 +1,71 @@
-"""All that is in flight in this process, and the limits on it."""
+"""Decides whether a job may start, and knows all that have started and not ended."""
 
 from __future__ import annotations
 
 from collections import Counter
+from typing import Protocol
 
 from gateway.errors import ApiError, UnavailableError, draining
-from gateway.generation.generation import Generation
-from gateway.scheduling.pool import Pool
-from gateway.serving.metrics import Metrics
-from gateway.settings import Settings
+from gateway.generation.counters import Counters
+from gateway.generation.job import Job
+
+
+class Running(Protocol):
+    """A generation, as the clock and a drain see it."""
+
+    def tick(self, now: float) -> None: ...
+
+    def end(self, error: ApiError) -> None: ...
 
 
 class Admission:
-    def __init__(self, settings: Settings, pool: Pool, metrics: Metrics) -> None:
-        self.settings = settings
-        self.pool = pool
-        self.metrics = metrics
-        self.active: set[Generation] = set()
+    """Limits the streams of all models together, and those of each key. A choice is one stream."""
+
+    def __init__(
+        self,
+        counters: Counters,
+        max_streams: int,
+        max_streams_per_key: int | None = None,
+        *,
+        has_several_keys: bool = False,
+    ) -> None:
+        self.streams = 0
+        self.running: set[Running] = set()
         self.draining = False
+        self._counters = counters
+        self._max_streams = max_streams
         self._by_owner: Counter[str] = Counter()
-        kept_for_others = settings.max_streams // 8 if settings.has_several_keys else 0
-        self._key_limit = settings.max_streams_per_key
+        kept_for_others = max_streams // 8 if has_several_keys else 0
+        self._key_limit = max_streams_per_key
         if self._key_limit is None and kept_for_others:
-            self._key_limit = settings.max_streams - kept_for_others
+            self._key_limit = max_streams - kept_for_others
 
     @property
     def max_choices(self) -> int:
         """The most that one request could ever be admitted with."""
-        return min(self.settings.max_streams, self._key_limit or 2**31)
+        return min(self._max_streams, self._key_limit or self._max_streams)
 
-    def admit(self, owner: str, streams: int) -> None:
+    def admit(self, owner: str, job: Job) -> None:
+        """Take a stream for each of the job's choices, or raise. `release` gives them back."""
         if self.draining:
             raise draining()
-        limit = self._key_limit
+        streams, limit = len(job.requests), self._key_limit
         if limit is not None and self._by_owner[owner] + streams > limit:
             raise ApiError(429, "too_many_streams", f"A key may have {limit} streams at once.")
-        if self.metrics.streams + streams > self.settings.max_streams:
+        if self.streams + streams > self._max_streams:
             raise UnavailableError("overloaded", "The server has all the streams that it takes.")
         self._by_owner[owner] += streams
-        self.metrics.streams += streams
+        self.streams += streams
+        self._counters.prompt_tokens += job.prompt_tokens
 
     def release(self, owner: str, streams: int) -> None:
         self._by_owner[owner] -= streams
-        self.metrics.streams -= streams
+        self.streams -= streams
 
     def tick(self, now: float) -> None:
-        for generation in list(self.active):
+        for generation in list(self.running):
             generation.tick(now)
 
     def end_all(self, error: ApiError) -> None:
-        for generation in list(self.active):
+        for generation in list(self.running):
             generation.end(error)

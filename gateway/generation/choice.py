@@ -5,20 +5,18 @@ from __future__ import annotations
 import logging
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from detok import Tokenizer
-from gateway.engines.base import Delta, Failure, Fault, TokenInfo
+from gateway.engines.base import Delta, Engine, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
+from gateway.generation.counters import BOUNDS
 from gateway.generation.failover import FailoverRequest
-from gateway.generation.job import Sink, TokenFastPath, Update
-from gateway.serving.metrics import BOUNDS
-
-if TYPE_CHECKING:
-    from gateway.generation.generation import Generation
+from gateway.generation.job import Job, Sink, TokenFastPath, Update
+from gateway.generation.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +28,29 @@ def _shared_set(*token_ids: int) -> frozenset[int]:
     return frozenset(token_ids)
 
 
+class ChoiceOwner(Protocol):
+    """The generation that a choice belongs to."""
+
+    job: Job
+    runtime: Runtime
+    arrived: float
+    broken: set[Engine]
+    """The engines that broke under any of its choices."""
+
+    def finish_choice(self, update: Update) -> None: ...
+
+    def end(self, error: ApiError) -> None: ...
+
+
 class Choice:
-    """Between steps the CPU's caches go cold, so a token's cost is mostly the objects that it
-    touches. That is why this holds its own copy of what `_on_delta` needs."""
+    """Turns one engine request's deltas into text, and decides where the output ends.
+
+    Between steps the CPU's caches go cold, so a token's cost is mostly the objects that it touches.
+    That is why this holds its own copy of what `_on_delta` needs.
+    """
 
     __slots__ = (
+        "_counters",
         "_fast_path",
         "_fast_path_ends",
         "_generation",
@@ -42,9 +58,7 @@ class Choice:
         "_known_ending",
         "_last_step",
         "_max_tokens",
-        "_metrics",
         "_min_tokens",
-        "_replaying",
         "_request",
         "_scored",
         "_sink",
@@ -57,12 +71,12 @@ class Choice:
         "output",
     )
 
-    def __init__(self, generation: Generation, index: int, tokenizer: Tokenizer) -> None:
-        job, admission = generation.job, generation.admission
+    def __init__(self, generation: ChoiceOwner, index: int) -> None:
+        job, runtime = generation.job, generation.runtime
+        tokenizer = runtime.tokenizer
         request = job.requests[index]
         self.output = array("I")
         self.finished = False
-        self._replaying = False
         self._generation = generation
         self._index = index
         self._max_tokens = request.sampling.max_tokens
@@ -70,19 +84,19 @@ class Choice:
         self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
         self._scored = request.sampling.logprobs is not None
         self._fast_path: TokenFastPath | None = None
-        self._fast_path_ends = 0 if job.stop or self._scored else self._max_tokens - 1
-        """Below this length, only a stop id can end the output, and an id needs only its text."""
+        self._fast_path_ends = self._max_tokens - 1
+        """Below this length, only a stop id can end the output."""
         self._special_ids = tokenizer.special_ids
         self._request = FailoverRequest(
-            admission.pool,
+            runtime.pool,
             request,
             self.output,
             job.affinity,
-            admission.settings.max_moves,
+            runtime.max_moves,
             generation.broken,
         )
-        self._metrics = admission.metrics
-        self._waits = admission.metrics.first_token
+        self._counters = runtime.counters
+        self._waits = runtime.counters.first_token
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
@@ -117,9 +131,9 @@ class Choice:
         if started and now - self._last_step > timeout and self._request.can_leave():
             self._request.leave(_STALLED)
 
-    def _resume(self, known: list[int]) -> Update | None:
+    def _resume(self, known: Sequence[int]) -> Update | None:
         """Take the ids that the client has. Return the last update, if they end the output."""
-        update = self._take(known, None)
+        update = self._take(list(known), None)
         if len(update.token_ids) < len(known):
             raise BadRequestError("resume_from goes on past the output's end.", "resume_from")
         # Whoever has the last id has had the last text with it.
@@ -128,17 +142,13 @@ class Choice:
     def _on_delta(self, delta: Delta, now: float) -> None:
         """The hot path, called by the step loop for each token of each stream."""
         try:
-            if self._replaying and (delta.token_ids or delta.finish_reason):
-                self._last_step = now
-                delta = self._request.skip_replayed(delta)
-                self._replaying = self._request.to_replay > 0
             ids = delta.token_ids
             if ids or delta.finish_reason:
                 waits, wait = self._waits, now - self._last_step
                 waits.counts[bisect_left(BOUNDS, wait)] += 1
                 waits.total += wait
-                metrics = self._metrics
-                self._waits, self._last_step = metrics.token_gap, now
+                counters = self._counters
+                self._waits, self._last_step = counters.token_gap, now
 
                 fast_path, output, stream = self._fast_path, self.output, self._stream
                 if (
@@ -149,7 +159,7 @@ class Choice:
                     and (token_id := ids[0]) not in self._stop_ids
                 ):
                     output.append(token_id)
-                    metrics.completion_tokens += 1
+                    counters.completion_tokens += 1
                     text = "" if stream is None else stream.push(token_id)
                     if not fast_path.send(token_id, text):
                         self._fast_path = self._sink.update(Update(self._index, ids, text))
@@ -163,12 +173,23 @@ class Choice:
             log.exception("A stream failed.")
             self._generation.end(internal_error())
 
+    def _on_delta_after_move(self, delta: Delta, now: float) -> None:
+        """The next engine may first repeat the ids that the client has."""
+        if self._request.to_replay and (delta.token_ids or delta.finish_reason):
+            self._last_step = now
+            try:
+                delta = self._request.skip_replayed(delta)
+            except ApiError as error:
+                self._generation.end(error)
+                return
+        self._on_delta(delta, now)
+
     def _advance(self, delta: Delta) -> bool:
         """Pass on any delta that the fast path does not take. False if it ended the output."""
         if self.finished:
             return False
         update = self._take(delta.token_ids, delta.finish_reason)
-        self._metrics.completion_tokens += len(update.token_ids)
+        self._counters.completion_tokens += len(update.token_ids)
         if self._scored:
             self._add_infos(update, delta)
         if update.finish_reason:
@@ -233,11 +254,10 @@ class Choice:
         self._generation.finish_choice(update)
 
     def _recover(self, failure: Failure) -> None:
-        failovers = self._metrics.failovers
+        failovers = self._counters.failovers
         try:
-            failovers[self._request.recover(failure, self._on_delta)] += 1
+            failovers[self._request.recover(failure, self._on_delta_after_move)] += 1
         except ApiError:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise
-        self._replaying = self._request.to_replay > 0
         self._submitted_after = self._last_step

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
 
-from detok import Tokenizer
 from gateway.engines.base import Engine
 from gateway.errors import ApiError, internal_error
 from gateway.generation.choice import Choice
-from gateway.generation.job import Job, Sink, Update
+from gateway.generation.job import Job, Sink, Update, Usage
+from gateway.generation.runtime import Runtime
 from gateway.pacing import take_turn
-
-if TYPE_CHECKING:
-    from gateway.generation.admission import Admission
-
 
 # What an engine's adapter spends later, in tasks of its own, on each request that it is given.
 _SUBMIT_SECONDS = 3e-4
@@ -23,31 +18,31 @@ _ABORTS_AT_ONCE = 64
 
 
 class Generation:
-    """Making one touches nothing else, and can be long work for a long job."""
+    """Runs a job's choices, and tells one sink of their updates and of the end.
 
-    __slots__ = ("_choices", "_open", "_owner", "admission", "arrived", "broken", "job", "sink")
+    Making one touches nothing else, and can be long work for a long job.
+    """
+
+    __slots__ = ("_choices", "_open", "_owner", "arrived", "broken", "job", "runtime", "sink")
 
     sink: Sink
 
-    def __init__(
-        self, job: Job, tokenizer: Tokenizer, admission: Admission, owner: str, arrived: float
-    ) -> None:
+    def __init__(self, job: Job, runtime: Runtime, owner: str, arrived: float) -> None:
         self.job = job
-        self.admission = admission
+        self.runtime = runtime
         self.arrived = arrived
         self.broken: set[Engine] = set()
         self._owner = owner
         self._open = 0
-        self._choices = [Choice(self, index, tokenizer) for index in range(len(job.requests))]
+        self._choices = [Choice(self, index) for index in range(len(job.requests))]
 
-    async def start_in_turns(self, sink: Sink) -> None:
+    async def start(self, sink: Sink) -> None:
         """Raises if the job is not admitted. From then on, errors go to the sink.
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
-        self.admission.admit(self._owner, len(self._choices))
-        self.admission.active.add(self)
-        self.admission.metrics.prompt_tokens += self.job.prompt_tokens
+        self.runtime.admission.admit(self._owner, self.job)
+        self.runtime.admission.running.add(self)
         self.sink = sink
         self._open = len(self._choices)
         seconds = _SUBMIT_SECONDS + _SUBMIT_SECONDS_PER_BYTE * self.job.engine_bytes / self._open
@@ -74,7 +69,7 @@ class Generation:
         self.job.requests.clear()
         del self.sink
 
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> Usage:
         completion = sum(len(choice.output) for choice in self._choices)
         return {
             "prompt_tokens": self.job.prompt_tokens,
@@ -86,9 +81,9 @@ class Generation:
         self.sink.update(update)
         if self._open:  # Or the sink has just ended it.
             self._open -= 1
-            self.admission.release(self._owner, 1)
+            self.runtime.admission.release(self._owner, 1)
             if not self._open:
-                self.admission.active.discard(self)
+                self.runtime.admission.running.discard(self)
                 self.sink.close(None)
 
     def end(self, error: ApiError) -> None:
@@ -97,15 +92,15 @@ class Generation:
             for choice in self._choices:
                 choice.silence()
             _abort(self._choices.copy())
-            self.admission.release(self._owner, self._open)
-            self.admission.active.discard(self)
+            self.runtime.admission.release(self._owner, self._open)
+            self.runtime.admission.running.discard(self)
             self._open = 0
             self.sink.close(error)
 
     def tick(self, now: float) -> None:
         for choice in self._choices:
             if self._open and not choice.finished:
-                choice.check_for_stall(now, self.admission.settings.stall_timeout)
+                choice.check_for_stall(now, self.runtime.stall_timeout)
         if self._open:
             self.sink.tick(now)
 

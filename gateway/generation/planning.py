@@ -1,32 +1,28 @@
-"""From a request's options to a `Job`: the checks that need the model, and its defaults."""
+"""From neutral options to a `Job`: the checks that need the model, and its defaults."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-
 from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling
-from gateway.engines.model_info import CONFIGURABLE, ModelInfo
+from gateway.engines.model_info import ModelInfo
 from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
+from gateway.generation.options import GenerationOptions
 from gateway.scheduling.pool import Pool
 from gateway.threads import run_sized
-from schemas.common import (
+from schemas.limits import (
     MAX_CHOICES,
     MAX_PROMPT_IDS_OF_ALL_CHOICES,
     MAX_PROMPT_SCORES,
-    MAX_SCHEMA_BYTES,
     MAX_SCHEMA_BYTES_OF_ALL_CHOICES,
-    GenerationFields,
-    ResponseFormat,
-    SamplerFields,
 )
 
+_USUAL_MAX_LOGPROBS = 20
 _BYTES_PER_SENT_ID = 7
 _TEXT_BYTES = 4 << 20
 _SLOW_TEXT_BYTES = 1 << 20
@@ -34,22 +30,9 @@ _TEXT_BYTES_PER_TOKEN = 8
 """Twice what ordinary text has, so that a long context can always be filled."""
 
 
-def schema_grammar(schema: dict[str, Any], param: str) -> dict[str, Any]:
-    data = msgspec.json.encode(schema)  # json.dumps can take 0.15 s over a schema's floats.
-    if len(data) > MAX_SCHEMA_BYTES:
-        raise BadRequestError(f"The JSON schema is over {MAX_SCHEMA_BYTES} bytes.", param)
-    return {"json": data.decode()}
-
-
-def grammar_of(response_format: ResponseFormat | None) -> dict[str, Any] | None:
-    if response_format is None or response_format.type == "text":
-        return None
-    if response_format.json_schema is None:
-        return {"json_object": True}
-    return schema_grammar(response_format.json_schema.definition, "response_format")
-
-
 class Planner:
+    """Holds a request against one model, and fills in what it leaves out."""
+
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, pool: Pool, max_choices: int) -> None:
         self._info = info
         self._tokenizer = tokenizer
@@ -67,9 +50,12 @@ class Planner:
             return None
         if model in self._pool.adapters:
             return model
+        raise self.not_served(model)
+
+    def not_served(self, model: str) -> ApiError:
         served = ", ".join(map(repr, [*self._info.names, *self._pool.adapters]))
         message = f"The model {quoted(model)} is not served here. Available: {served}."
-        raise ApiError(404, "model_not_found", message, "model")
+        return ApiError(404, "model_not_found", message, "model")
 
     def check_letters(self, letters: int, param: str) -> None:
         """Refuse a text that cannot fit whatever its tokens are, before paying to encode it."""
@@ -101,47 +87,36 @@ class Planner:
 
     def plan(
         self,
-        options: GenerationFields,
+        options: GenerationOptions,
         prompts: Sequence[list[int]],
         *,
-        wants_text: bool,
         given_as_ids: bool = False,
-        logprobs: int | None = None,
-        prompt_logprobs: int | None = None,
-        grammar: dict[str, Any] | None = None,
-        more_eos_ids: frozenset[int] = frozenset(),
-        resume_from: Sequence[int] = (),
-        prompt_param: str = "prompt",
+        param: str = "prompt",
     ) -> Job:
+        """Ids that a client gave are checked. `param` names the prompts' field in an error."""
         if len(prompts) * options.n > self._max_choices:
             message = f"A request may have at most {self._max_choices} choices: prompts times n."
             raise BadRequestError(message, "n")
-        eos_ids = frozenset[int]() if options.ignore_eos else self.eos_ids | more_eos_ids
+        eos_ids = frozenset[int]() if options.ignore_eos else self.eos_ids | options.more_eos_ids
         job = Job(
             requests=[],
             prompt_tokens=sum(map(len, prompts)),
             eos_ids=eos_ids,
             stop=options.stop,
             skip_special_tokens=options.skip_special_tokens,
-            wants_text=wants_text,
+            visible_special_ids=options.visible_special_ids,
+            wants_text=options.wants_text,
             scores_only=options.max_tokens == 0,
-            resume_from=list(resume_from),
+            resume_from=options.resume_from,
+            affinity=options.affinity,
         )
-        values: dict[str, Any] = self._sampler_values(options) | {
-            "stop_token_ids": sorted(eos_ids.union(options.stop_token_ids)),
-            "logprobs": logprobs,
-            "prompt_logprobs": prompt_logprobs,
-            "structured_outputs": grammar or grammar_of(options.response_format),
-        }
-        known = self.check_options(options) & self.check_ids(resume_from, "resume_from")
-        # Only the engine knows which schemas its grammar library takes, and its cap on logprobs.
-        known &= values["structured_outputs"] is None and not options.priority
-        known &= max(logprobs or 0, prompt_logprobs or 0) <= 20
+        values = self._sampling_values(options, eos_ids)
+        is_sure = self._check_options(options)
         adapter = self.adapter_for(options.model)
 
         for prompt in prompts:
-            max_tokens = self.check_prompt(prompt, options, prompt_param)
-            if not (known & (not given_as_ids or self.check_ids(prompt, prompt_param))):
+            max_tokens = self._check_prompt(prompt, options, param)
+            if not (is_sure & (not given_as_ids or self._check_ids(prompt, param))):
                 job.unchecked.add(len(job.requests))
             for index in range(options.n):
                 seed = _seed_of(options.seed, index)
@@ -152,21 +127,29 @@ class Planner:
                         adapter=adapter,
                         cache_salt=options.cache_salt,
                         priority=options.priority,
+                        traceparent=options.traceparent,
                     )
                 )
         _check_totals(job, options.n)
-        if resume_from:
+        if options.resume_from:
             _check_resumption(job)
         return job
 
-    def check_options(self, options: SamplerFields) -> bool:
-        """Refuse ids that the model lacks. False if only the engine can tell."""
-        biased = list(map(int, options.logit_bias))
-        return self.check_ids(biased, "logit_bias") & self.check_ids(
-            options.stop_token_ids, "stop_token_ids"
+    def _check_options(self, options: GenerationOptions) -> bool:
+        """False if the engine may yet refuse them."""
+        has_the_ids = (
+            self._check_ids(options.logit_bias, "logit_bias")
+            & self._check_ids(options.stop_token_ids, "stop_token_ids")
+            & self._check_ids(options.resume_from, "resume_from")
+        )
+        # Only the engine knows which schemas its grammar library takes, and its cap on logprobs.
+        return (
+            has_the_ids
+            and not (options.grammar or options.priority)
+            and max(options.logprobs or 0, options.prompt_logprobs or 0) <= _USUAL_MAX_LOGPROBS
         )
 
-    def check_prompt(self, prompt: list[int], options: SamplerFields, param: str) -> int:
+    def _check_prompt(self, prompt: list[int], options: GenerationOptions, param: str) -> int:
         """Refuse a prompt that leaves no room, and return how many ids may follow it."""
         if not prompt:
             raise BadRequestError("The prompt has no tokens.", param)
@@ -183,7 +166,8 @@ class Planner:
             )
         return max(max_tokens, 1)
 
-    def check_ids(self, token_ids: Sequence[int], param: str) -> bool:
+    def _check_ids(self, token_ids: Collection[int], param: str) -> bool:
+        """Refuse ids that the model lacks. False if only the engine can tell."""
         highest = max(token_ids, default=0)
         size = self._info.vocab_size
         if size is not None and highest >= size:
@@ -192,16 +176,21 @@ class Planner:
             )
         return size is not None or highest < self._tokenizer.vocab_size
 
-    def _sampler_values(self, options: SamplerFields) -> dict[str, Any]:
-        values: dict[str, Any] = dict(self._info.sampling)
-        for name in CONFIGURABLE:
-            if (value := getattr(options, name)) is not None:
-                values[name] = value
-        values["top_k"] = max(values.get("top_k", 0), 0)
-        values["min_tokens"] = options.min_tokens
-        values["ignore_eos"] = options.ignore_eos
-        values["logit_bias"] = {int(i): bias for i, bias in options.logit_bias.items()} or None
-        return values
+    def _sampling_values(
+        self, options: GenerationOptions, eos_ids: frozenset[int]
+    ) -> dict[str, Any]:
+        """The fields of `Sampling` that all choices share."""
+        sampler = self._info.sampling | options.sampler
+        return sampler | {
+            "top_k": max(sampler.get("top_k", 0), 0),
+            "min_tokens": options.min_tokens,
+            "ignore_eos": options.ignore_eos,
+            "logit_bias": options.logit_bias or None,
+            "stop_token_ids": sorted(eos_ids.union(options.stop_token_ids)),
+            "logprobs": options.logprobs,
+            "prompt_logprobs": options.prompt_logprobs,
+            "structured_outputs": options.grammar,
+        }
 
     def _too_long(self, size: str, param: str) -> BadRequestError:
         return BadRequestError(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 from urllib.parse import urlsplit
@@ -13,26 +14,36 @@ from urllib.parse import urlsplit
 from gateway.errors import ApiError, quoted
 from gateway.http.exchange import Exchange
 from gateway.http.routes.pages import is_page
-from gateway.settings import Settings, is_loopback
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
 _OWN_CREDENTIAL = "/v1/streams/"
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AccessRules:
+    """What the operator has said of who may call."""
+
+    api_keys: Sequence[str]
+    admin_key: str | None
+    metrics_port: int | None
+    origins: Sequence[str]
+    """As a browser writes them."""
+    is_private: bool
+    """The server listens on loopback, and has not been told to serve anyone."""
+
+
 class Access:
     """Refuses a request that its sender may not make, and names the owner of one that passes."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._keys = _digests(settings.api_key)
-        self._admin_keys = _digests([settings.admin_key] if settings.admin_key else [])
-        self._metrics_port = settings.metrics_port
-        self._origins = frozenset(settings.origins)
+    def __init__(self, rules: AccessRules) -> None:
+        self._keys = _digests(rules.api_keys)
+        self._admin_keys = _digests([rules.admin_key] if rules.admin_key else [])
+        self._metrics_port = rules.metrics_port
+        self._origins = frozenset(rules.origins)
         names = {"localhost", socket.gethostname().lower()}
         names.update(_name_in(origin.partition("://")[2]) for origin in self._origins)
         self._names = names - {""}
-        self._is_local = is_loopback(settings.host) and not (
-            settings.allow_anonymous or "*" in self._origins
-        )
+        self._is_local = rules.is_private and "*" not in self._origins
         """Only being on this machine lets a client in, wherever no key is asked for."""
 
     def check(self, exchange: Exchange) -> None:

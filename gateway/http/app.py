@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from gateway.errors import ApiError
-from gateway.http.exchange import Exchange, to_json
-from gateway.http.guard import Guard
-from gateway.http.route import DirectDispatch
-from gateway.http.routes import conversations, link, model, native, openai, operations, pages
-from gateway.server.assembly import Gateway
+from gateway.http.direct_dispatch import DirectDispatch
+from gateway.http.exchange import Exchange
+from gateway.protocols.registry import error_shape_of
+from gateway.serving.json_text import to_json
 
 _SUMMARY = "Give a prompt as text or token ids, and stream back ids, text or both."
 _EXPOSED = [
@@ -36,7 +37,10 @@ class App(FastAPI):
         return document
 
 
-def make_app(gateway: Gateway) -> FastAPI:
+def make_app(
+    routers: Sequence[APIRouter], guard: Callable[[ASGIApp], ASGIApp], origins: Sequence[str]
+) -> FastAPI:
+    """`guard` wraps every route. Pages of `origins` may call the gateway."""
     app = App(
         title="tokenwire",
         summary=_SUMMARY,
@@ -45,13 +49,11 @@ def make_app(gateway: Gateway) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
-    modules = (native, openai, conversations, model, operations, pages, link)
-    routers = [module.router for module in modules]
     for router in routers:
         app.include_router(router)
     app.add_middleware(DirectDispatch, routers=routers)
-    app.add_middleware(Guard, gateway=gateway)
-    if origins := gateway.settings.origins:
+    app.add_middleware(guard)
+    if origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -66,4 +68,5 @@ async def _no_such_route(request: Request, caught: HTTPException) -> Response:
     code = "method_not_allowed" if caught.status_code == 405 else "not_found"
     error = ApiError(caught.status_code, code, f"{caught.detail}. The routes are listed at /docs.")
     Exchange.of(request).outcome = code
-    return Response(to_json(error.body()), error.status, caught.headers, "application/json")
+    body = to_json(error_shape_of(request.scope["path"])(error))
+    return Response(body, error.status, caught.headers, "application/json")

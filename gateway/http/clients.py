@@ -10,7 +10,7 @@ from time import monotonic
 
 from gateway.budget import Budget
 from gateway.http.client_socket import ClientSocket
-from gateway.settings import Settings
+from gateway.http.limits import HttpLimits
 
 _OWN_FILES = 256
 """File descriptors kept for health checks, the store, the resolver and the model's files."""
@@ -18,23 +18,25 @@ _IDLE_ALLOWANCE = 8192
 _SEARCH_INTERVAL = 0.1
 
 
-def most_connections(settings: Settings) -> int:
+def most_connections(max_streams: int, *, relays_streams: bool) -> int:
     """As many as leave the file descriptors that the gateway needs for itself."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     files -= min(_OWN_FILES, files // 4)
-    if settings.upstream or settings.peers:  # A stream may take a second socket.
-        files -= min(settings.max_streams, files // 2)
-    return min(files, settings.max_streams + _IDLE_ALLOWANCE)
+    if relays_streams:  # A stream may take a second socket.
+        files -= min(max_streams, files // 2)
+    return min(files, max_streams + _IDLE_ALLOWANCE)
 
 
 class Clients:
     """Makes room for new connections, and keeps what sockets buffer within the budget."""
 
-    def __init__(self, settings: Settings, budget: Budget) -> None:
-        self.settings = settings
+    def __init__(self, limits: HttpLimits, budget: Budget, capacity: int) -> None:
+        self.limits = limits
+        self.open_requests = 0
+        """Those that a drain waits for: links, and HTTP requests on trusted connections."""
         self._budget = budget
         self._sockets: set[ClientSocket] = set()
-        self._capacity = most_connections(settings)
+        self._capacity = capacity
         self._next_search = 0.0
 
     def admit(self, socket: ClientSocket) -> bool:
@@ -50,9 +52,9 @@ class Clients:
         self._sockets.discard(socket)
 
     def tick(self, seconds: float) -> None:
-        settings = self.settings
+        limits = self.limits
         for socket in list(self._sockets):
-            socket.tick(seconds, settings.request_timeout, settings.reader_timeout)
+            socket.tick(seconds, limits.request_timeout, limits.reader_timeout)
 
     def keep_within_budget(self) -> None:
         """Sockets may hold a quarter of the budget, and less as requests fill it."""

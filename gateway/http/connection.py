@@ -9,12 +9,12 @@ This file and `websocket.py` hold all use of uvicorn's internals.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, cast
 
 import httptools
-import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
@@ -27,17 +27,21 @@ from gateway.http.chunk_writer import ChunkWriter, UnframedWriter
 from gateway.http.client_socket import ClientSocket
 from gateway.http.clients import Clients
 from gateway.http.framing import MAX_HEADERS, RequestFraming, too_large
+from gateway.protocols.common import error_body
+from gateway.serving.json_text import to_json
 
 SCOPE_KEY = "tokenwire.connection"
 _IDLE_SECONDS = 75  # Longer than a proxy's usual 60, so that the proxy closes first.
 
 
 class Watcher(Protocol):
-    """Hears what happens to the connection while its request is served."""
+    """Hears what happens to the connection while its request is served. See `watching.py`."""
 
-    def on_writable(self) -> None: ...
+    @property
+    def on_disconnect(self) -> Callable[[], object]: ...
 
-    def on_disconnect(self) -> None: ...
+    @property
+    def on_writable(self) -> Callable[[], object] | None: ...
 
 
 class Connection(HttpToolsProtocol):
@@ -105,7 +109,7 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self.writer.is_full = False
-        if self.watcher is not None:
+        if self.watcher is not None and self.watcher.on_writable:
             self.loop.call_soon(self.watcher.on_writable)
 
     def tick(self, seconds: float) -> None:
@@ -116,7 +120,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.discard_input()
             self._was_backed_up = self.transport.is_backed_up
             return
-        timeout = self._clients.settings.request_timeout
+        timeout = self._clients.limits.request_timeout
         if self._waited <= (timeout if self._framing else _IDLE_SECONDS):
             self._waited += seconds
         elif self._has_request:
@@ -226,7 +230,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: ApiError) -> None:
         self.refusal = error
         if not self.is_replying:
-            body = msgspec.json.encode(error.body())
+            body = to_json(error_body(error))
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n"
             self.transport.write(STATUS_LINE[error.status] + head % len(body) + b"\r\n" + body)
         self.transport.close()

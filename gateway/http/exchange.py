@@ -3,64 +3,44 @@
 from __future__ import annotations
 
 import codecs
-import random
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic
-from typing import TYPE_CHECKING, Any
 
-import msgspec
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Receive, Scope, Send
 
-from gateway.errors import ApiError
+from gateway.budget import Budget
+from gateway.caller import Hold
+from gateway.errors import ApiError, disconnected
 from gateway.http import chunk_writer
 from gateway.http.connection import SCOPE_KEY, Connection
+from gateway.http.limits import HttpLimits
 from gateway.pacing import take_turn
+from gateway.serving.json_text import new_id
 from schemas.link import TRACEPARENT
-
-if TYPE_CHECKING:
-    from gateway.server.assembly import Gateway
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _SECONDS_TO_READ_MORE = 5e-4
 """What the next pass of the loop spends on a socket that has more of a body."""
 _TRACEPARENT = re.compile(TRACEPARENT)
-_ids = random.Random()  # Our own, since vLLM seeds the global one alike in every replica.
-_encode = msgspec.json.Encoder().encode
-
-
-def to_json(value: Any) -> bytes:
-    """Raw UTF-8, but for three characters at which some clients split lines."""
-    data = _encode(value)
-    if data.isascii():
-        return data
-    return (
-        data.replace(b"\xc2\x85", b"\\u0085")
-        .replace(b"\xe2\x80\xa8", b"\\u2028")
-        .replace(b"\xe2\x80\xa9", b"\\u2029")
-    )
-
-
-def new_id() -> str:
-    """Unique, but no secret."""
-    return _ids.randbytes(16).hex()
-
-
-def disconnected() -> ApiError:
-    return ApiError(499, "disconnected", "The client left.")
 
 
 class Exchange:
+    """The `Caller` of an HTTP or WebSocket request."""
+
     __slots__ = (
         "_held",
         "_receive",
         "_send",
         "arrived",
-        "gateway",
+        "budget",
         "headers",
         "id",
+        "limits",
         "outcome",
+        "outlives_reply",
         "owner",
         "scope",
         "status",
@@ -68,20 +48,23 @@ class Exchange:
         "work_size",
     )
 
-    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
-        self.gateway = gateway
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, budget: Budget, limits: HttpLimits
+    ) -> None:
+        self.budget = budget
+        self.limits = limits
         self.scope = scope
         self.arrived = monotonic()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.header(b"x-request-id")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.owner = ""
-        """Stands for the API key."""
         self.work_size = 0
-        """How much work the body is, in bytes of plain text. `run_sized` goes by it."""
         self.status = 0
         self.outcome = "ok"
         self.usage: dict[str, int] = {}
+        self.outlives_reply = False
+        """Its work goes on after the reply. Whoever ends that work must account for it."""
         self._held = 0
         self._receive = receive
         self._send = send
@@ -105,18 +88,42 @@ class Exchange:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
+    def check_connected(self) -> None:
+        if self.connection.writer.is_closed:
+            raise disconnected()
+
     def hold(self, size: int) -> None:
         """Count bytes against the memory budget until the request ends. Raises if it is full."""
-        self.gateway.budget.take(self.owner, size, self._held)
+        self.budget.take(self.owner, size, self._held)
         self._held += size
+
+    @contextmanager
+    def holding(self) -> Iterator[Hold]:
+        """It counts for at most a quarter of the budget, so that nothing is too large ever to fit.
+
+        The function also raises once the client has left.
+        """
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self.check_connected()
+            size = min(size, self.budget.capacity // 4 - held)
+            self.budget.take(self.owner, size, held)
+            held += size
+
+        try:
+            yield hold
+        finally:
+            self.budget.give_back(self.owner, held)
 
     def release(self) -> None:
         if self._held:
-            self.gateway.budget.give_back(self.owner, self._held)
+            self.budget.give_back(self.owner, self._held)
             self._held = 0
 
     async def read_body(self) -> bytearray:
-        limit = self.gateway.settings.max_body_bytes
+        limit = self.limits.max_body_bytes
         declared = int(self.headers.get(b"content-length", 0))
         body, has_more = bytearray(), True
         while max(declared, len(body)) <= limit:

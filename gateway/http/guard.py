@@ -6,11 +6,14 @@ import logging
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.budget import Budget
 from gateway.errors import ApiError, internal_error
 from gateway.http.access import HEALTH_PATHS, Access
-from gateway.http.accounting import account, is_accounted_later
-from gateway.http.exchange import Exchange, to_json
-from gateway.server.assembly import Gateway
+from gateway.http.accounting import Accounting
+from gateway.http.clients import Clients
+from gateway.http.exchange import Exchange
+from gateway.protocols.registry import error_shape_of
+from gateway.serving.json_text import to_json
 
 log = logging.getLogger(__name__)
 
@@ -25,30 +28,40 @@ _EXTRA_HEADERS = {
 class Guard:
     """The ASGI middleware around every route."""
 
-    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        access: Access,
+        accounting: Accounting,
+        budget: Budget,
+        clients: Clients,
+    ) -> None:
         self._app = app
-        self._gateway = gateway
-        self._access = Access(gateway.settings)
+        self._access = access
+        self._accounting = accounting
+        self._budget = budget
+        self._clients = clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._gateway, scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._budget, self._clients.limits)
         is_http = scope["type"] == "http"
         is_open = False
         try:
             self._access.check(exchange)
             is_open = is_http and exchange.connection.transport.is_trusted
-            self._gateway.requests_open += is_open
+            self._clients.open_requests += is_open
             await self._app(scope, receive, exchange.send)
         except Exception as caught:
             await _answer_failure(exchange, caught)
         finally:
-            self._gateway.requests_open -= is_open
+            self._clients.open_requests -= is_open
             if is_http and exchange.connection.transport.is_closing():
                 exchange.connection.on_closing()  # Or uvicorn would log the unfinished reply.
-            if not is_accounted_later(exchange):
+            if not exchange.outlives_reply:
                 exchange.release()
                 if scope["path"] not in _PROBES:
-                    account(exchange)
+                    self._accounting.account(exchange)
 
 
 async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
@@ -66,4 +79,6 @@ async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
         exchange.status, exchange.outcome = refusal.status, refusal.code
     else:
         headers = _EXTRA_HEADERS.get(error.status, {})
-        await exchange.reply(to_json(error.body()), error.status, headers)
+        await exchange.reply(
+            to_json(error_shape_of(exchange.scope["path"])(error)), error.status, headers
+        )

@@ -17,14 +17,6 @@ from gateway.http.websocket import WebSocketConnection
 
 _BACKLOG = 8192
 _PING_SECONDS = 20
-_PONG_GRACE_SECONDS = 1
-
-
-class _PatientWebSocket(WebSocketConnection):
-    """After a stall of ours, the ping's timer fires before the pong that has long come is read."""
-
-    def keepalive_timeout(self) -> None:
-        self.pong_timer = self.loop.call_later(_PONG_GRACE_SECONDS, super().keepalive_timeout)
 
 
 class HttpServer(uvicorn.Server):
@@ -35,10 +27,10 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 http=partial(Connection, clients),  # type: ignore[arg-type]
-                ws=_PatientWebSocket,
-                ws_max_size=clients.settings.max_body_bytes,
-                ws_ping_interval=min(_PING_SECONDS, clients.settings.reader_timeout),
-                ws_ping_timeout=clients.settings.reader_timeout,
+                ws=WebSocketConnection,
+                ws_max_size=clients.limits.max_body_bytes,
+                ws_ping_interval=min(_PING_SECONDS, clients.limits.reader_timeout),
+                ws_ping_timeout=clients.limits.reader_timeout,
                 ws_per_message_deflate=False,
                 lifespan="off",
                 log_config=None,

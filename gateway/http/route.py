@@ -6,25 +6,26 @@ costs more than the rest of a short request.
 
 from __future__ import annotations
 
-import asyncio
+import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, get_type_hints
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from gateway.http.bodies import read_body
-from gateway.http.bodies import validate as validate
-from gateway.http.exchange import Exchange, disconnected, to_json
+from gateway.http.exchange import Exchange
+from gateway.http.watching import CancelOnDisconnect
+from gateway.serving.json_text import to_json
 from gateway.threads import current_owner
 from schemas.common import ErrorReply
 
 _ERROR = {"model": ErrorReply, "description": "An error"}
 
 
-def make_router(tag: str) -> APIRouter:
-    return APIRouter(route_class=Route, tags=[tag], responses={"4XX": _ERROR, "5XX": _ERROR})
+def new_router(*tags: str) -> APIRouter:
+    return APIRouter(route_class=Route, tags=[*tags], responses={"4XX": _ERROR, "5XX": _ERROR})
 
 
 def streams(description: str) -> dict[int | str, dict[str, Any]]:
@@ -40,46 +41,24 @@ class _AlreadySent(Response):
 _ALREADY_SENT = _AlreadySent()
 
 
-class _CancelOnDisconnect:
-    """Stops the preparing of a request whose client has left. A sink takes over from it."""
-
-    __slots__ = ("_connection", "_has_cancelled", "_task")
-
-    def __init__(self, exchange: Exchange) -> None:
-        self._connection = exchange.connection
-        self._task = asyncio.current_task()
-        self._has_cancelled = False
-
-    def __enter__(self) -> None:
-        if self._connection.writer.is_closed:
-            raise disconnected()
-        self._connection.watcher = self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._connection.watcher is self:
-            self._connection.watcher = None
-        if self._has_cancelled and kind is asyncio.CancelledError:
-            assert self._task is not None
-            self._task.uncancel()
-            raise disconnected() from None
-
-    def on_writable(self) -> None:
-        return
-
-    def on_disconnect(self) -> None:
-        assert self._task is not None
-        self._has_cancelled = self._task.cancel()
-
-
 class Route(APIRoute):
     """An endpoint takes `request`, its path parameters, and perhaps `body`.
 
-    It returns a `Response`, a value to send as JSON, or None if it has replied by itself.
+    It returns a `Response`, a value to send as JSON, or None if it has replied by itself. A
+    route with any other parameter, or with a dependency, is refused as it is defined.
     """
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         self._schema = get_type_hints(endpoint).get("body")
         super().__init__(path, endpoint, **options)
+        parameters = set(inspect.signature(endpoint).parameters)
+        if self.dependant.dependencies:
+            raise TypeError(f"The route {path} has a dependency, which would never be run.")
+        if parameters - {"body"} != {"request", *self.param_convertors}:
+            raise TypeError(
+                f"The route {path} takes {sorted(parameters)}. It must take request and its path's "
+                "parameters, and may take body. Read a query from request.query_params."
+            )
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         return self.respond
@@ -90,7 +69,7 @@ class Route(APIRoute):
         if self._schema is None:
             result = await self.endpoint(request=request, **request.path_params)
         else:
-            with _CancelOnDisconnect(exchange):
+            with CancelOnDisconnect(exchange):
                 body = await read_body(exchange, self._schema)
                 result = await self.endpoint(request=request, body=body, **request.path_params)
         if isinstance(result, Response):
@@ -98,25 +77,3 @@ class Route(APIRoute):
         if result is not None:
             await exchange.reply(to_json(result))
         return _ALREADY_SENT
-
-
-class DirectDispatch:
-    """Takes a request with a fixed path straight to its route, past five layers of FastAPI."""
-
-    def __init__(self, app: ASGIApp, routers: list[APIRouter]) -> None:
-        self._app = app
-        self._routes = {
-            (method, route.path): route
-            for router in routers
-            for route in router.routes
-            if isinstance(route, Route) and not route.param_convertors
-            for method in route.methods or ()
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (route := self._routes.get((scope.get("method", ""), scope["path"]))) is None:
-            await self._app(scope, receive, send)
-            return
-        scope["route"] = route
-        response = await route.respond(Request(scope))
-        await response(scope, receive, send)

@@ -12,6 +12,7 @@ from gateway.http.connection import SCOPE_KEY
 
 _PIECE = 2048  # As empty frames, this takes about a millisecond to parse.
 _MAX_FRAGMENTS = 16384
+_PONG_GRACE_SECONDS = 1
 
 
 class WebSocketConnection(WebSocketsSansIOProtocol):
@@ -57,6 +58,10 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     async def run_asgi(self) -> None:
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = self
         await super().run_asgi()
+
+    def keepalive_timeout(self) -> None:
+        """After a stall of ours, this timer fires before the pong that has long come is read."""
+        self.pong_timer = self.loop.call_later(_PONG_GRACE_SECONDS, super().keepalive_timeout)
 
     def start_keepalive(self) -> None:
         """Called as the handshake is accepted."""

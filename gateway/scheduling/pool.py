@@ -1,46 +1,23 @@
-"""The engines that take work, and the health checks that decide which those are."""
+"""The engines of one model, and the choice among them."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import enum
-import logging
-from collections.abc import Awaitable, Collection
-from time import monotonic
+from collections.abc import Collection
 
-from gateway.engines.base import Engine, EngineRequest, Failure, Fault
-from gateway.engines.shortage import is_own_shortage
-from gateway.engines.timing import fair_timeout
-from gateway.scheduling.routers import PrefixRouter, RoundRobinRouter
-from gateway.settings import Settings
-
-log = logging.getLogger(__name__)
-
-CHECK_INTERVAL = 1.0
-_IDLE_INTERVAL = 10.0
-_PAUSED_PATIENCE = 10  # A paused engine's scheduler does not answer while it loads new weights.
-_HUNG = Failure(Fault.BROKE, "The engine hung.")
-
-
-class _Verdict(enum.Enum):
-    HEALTHY = enum.auto()
-    FAILED = enum.auto()
-    UNKNOWN = enum.auto()
-    """The gateway lacked the means to ask."""
+from gateway.engines.base import Engine, EngineRequest
+from gateway.scheduling.routers import PrefixRouter, Router
 
 
 class Pool:
-    """Chooses an engine for each request, and ejects those that fail or hang."""
+    """Chooses an engine for each request. `HealthChecks` decides which engines are in it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, router: Router | None = None) -> None:
         self.ready: list[Engine] = []
         self.leaving: list[Engine] = []
         """Engines that take no new work, but still have streams."""
         self.expected: list[str] = []
         """The names of the engines that should be ready."""
-        self._settings = settings
-        self._router = PrefixRouter() if settings.routing == "prefix" else RoundRobinRouter()
+        self._router = router or PrefixRouter()
 
     @property
     def adapters(self) -> list[str]:
@@ -66,106 +43,3 @@ class Pool:
             return engines[0]
         trusted = [engine for engine in engines if not (engine.suspect.is_set() or engine.paused)]
         return self._router.choose(trusted or engines, request, affinity)
-
-    async def serve(self, engine: Engine) -> None:
-        """Give `engine` work until it fails a health check, or this call is cancelled."""
-        if await self._check(engine, asks_scheduler=True) is not _Verdict.HEALTHY:
-            return
-        log.info("Engine %s is in the pool.", engine.name)
-        self.ready.append(engine)
-        engine.exited.add_done_callback(lambda _: engine.suspect.set())
-        asked = monotonic()
-        try:
-            while True:
-                engine.suspect.clear()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(engine.suspect.wait(), CHECK_INTERVAL)
-                    await asyncio.sleep(0.05)  # One check for all the streams that failed together.
-                # An idle vLLM runs its model to answer, so it is asked less often.
-                idle = monotonic() - max(asked, engine.last_output)
-                asks = engine.paused or engine.silence > CHECK_INTERVAL or idle > _IDLE_INTERVAL
-                if await self._check(engine, asks_scheduler=asks) is _Verdict.FAILED:
-                    log.warning("Engine %s is out of the pool.", engine.name)
-                    return
-                if asks:
-                    asked = monotonic()
-        finally:
-            self.ready.remove(engine)
-
-    async def see_out(self, engine: Engine) -> None:
-        """Close an engine once its streams have ended. Until then it may still hang."""
-        self.leaving.append(engine)
-        # An engine that is draining may have stopped listening, and still be sending. So it is hung
-        # only once it has done neither for a while. Checks are counted, as a clock counts our lag.
-        missed = 0
-        try:
-            while engine.load:
-                last_output = engine.last_output
-                await asyncio.sleep(CHECK_INTERVAL)
-                if engine.last_output > last_output:
-                    missed = 0
-                elif engine.load:
-                    verdict = await self._judge(engine, self._probe_leaving(engine))
-                    if verdict is not _Verdict.UNKNOWN:
-                        missed = missed + 1 if verdict is _Verdict.FAILED else 0
-                    if missed * CHECK_INTERVAL >= self._settings.stall_timeout:
-                        _give_up_on(engine)
-        finally:
-            self.leaving.remove(engine)
-            await engine.close()
-
-    async def _check(self, engine: Engine, *, asks_scheduler: bool) -> _Verdict:
-        """A queued request or a long prefill is silent too, so silence alone is never a hang."""
-
-        async def probe() -> bool:
-            healthy = await _unless_hung(engine, engine.is_healthy(), self._settings.health_timeout)
-            if healthy and asks_scheduler:
-                await self._ask_scheduler(engine)
-            return healthy and not engine.exited.done()
-
-        return await self._judge(engine, probe())
-
-    async def _probe_leaving(self, engine: Engine) -> bool:
-        """It need not take new work, but it must answer."""
-        await _unless_hung(engine, engine.is_healthy(), self._settings.health_timeout)
-        await self._ask_scheduler(engine)
-        return True
-
-    async def _ask_scheduler(self, engine: Engine) -> None:
-        timeout = self._settings.stall_timeout * (_PAUSED_PATIENCE if engine.paused else 1)
-        await _unless_hung(engine, engine.wait_for_step(), timeout)
-
-    async def _judge(self, engine: Engine, probe: Awaitable[bool]) -> _Verdict:
-        try:
-            return _Verdict.HEALTHY if await probe else _Verdict.FAILED
-        except HungError:
-            _give_up_on(engine)
-        except Exception as error:
-            if is_own_shortage(error) and not engine.exited.done():
-                log.warning(
-                    "Cannot check engine %s, through no fault of its own: %s", engine.name, error
-                )
-                return _Verdict.UNKNOWN
-        return _Verdict.FAILED
-
-
-class HungError(Exception):
-    """An engine neither answered a probe nor sent anything."""
-
-
-def _give_up_on(engine: Engine) -> None:
-    log.warning("Engine %s hung with %d streams.", engine.name, engine.load)
-    engine.suspect.set()
-    engine.abort_all(_HUNG)
-
-
-async def _unless_hung(engine: Engine, probe: Awaitable[bool | None], timeout: float) -> bool:
-    """The probe's answer. An engine that is too busy to answer, but sends tokens, is healthy."""
-    started = monotonic()
-    try:
-        async with fair_timeout(timeout):
-            return bool(await probe)
-    except TimeoutError:
-        if engine.last_output > started + timeout / 2:
-            return True
-        raise HungError from None

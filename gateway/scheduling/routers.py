@@ -13,6 +13,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import Protocol
 
 from gateway.engines.base import Engine, EngineRequest
 
@@ -24,6 +25,15 @@ _SHARED_AFTER = 4  # different continuations
 # so a request that has one accepts a busier engine.
 _BOUND = (1.25, 2)
 _BOUND_WITH_PREFIX = (1.5, 8)
+
+
+class Router(Protocol):
+    """Picks one of the engines that could take a request."""
+
+    def choose(
+        self, engines: Sequence[Engine], request: EngineRequest, affinity: str | None
+    ) -> Engine:
+        """Requests with the same `affinity` should get the same engine."""
 
 
 class PrefixRouter:

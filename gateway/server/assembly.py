@@ -1,82 +1,149 @@
-"""The parts of a running gateway, which routes reach through their request."""
+"""Makes the parts of a gateway, and gives each the few settings and other parts that it needs."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass, field
-from hashlib import sha256
+from collections.abc import Sequence
+from functools import partial
+
+from fastapi import FastAPI
 
 from detok import Tokenizer
 from gateway.budget import Budget
-from gateway.chat.chat import Chat
+from gateway.chat.dialect import Dialect
 from gateway.conversations.conversations import Conversations
+from gateway.conversations.stores import StoreLimits
 from gateway.engines.model_info import ModelInfo
-from gateway.errors import BadRequestError, UnavailableError
 from gateway.generation.admission import Admission
-from gateway.generation.planning import Planner
-from gateway.http.clients import Clients
+from gateway.generation.counters import Counters
+from gateway.generation.runtime import Runtime
+from gateway.http.access import Access, AccessRules
+from gateway.http.accounting import Accounting
+from gateway.http.app import make_app
+from gateway.http.clients import Clients, most_connections
+from gateway.http.guard import Guard
+from gateway.http.limits import HttpLimits
+from gateway.http.routes import conversations, generating, link, model, operations, pages, streams
 from gateway.http.sinks.resumable import ResumableStreams
 from gateway.scheduling.pool import Pool
+from gateway.scheduling.routers import PrefixRouter, RoundRobinRouter
+from gateway.serving.health import HealthChecks
 from gateway.serving.metrics import Metrics
+from gateway.serving.models import Models, ServedModel
 from gateway.serving.request_log import RequestLog
-from gateway.settings import Settings
-
-
-@dataclass(frozen=True, slots=True)
-class Served:
-    """All that depends on the model, which is known only once an engine is up."""
-
-    info: ModelInfo
-    tokenizer: Tokenizer
-    planner: Planner
-    chat: Chat | None
-    since: int = field(default_factory=lambda: int(time.time()))
-
-    def require_chat(self) -> Chat:
-        if self.chat is None:
-            message = "This model has no chat template. Start the server with --chat-template."
-            raise BadRequestError(message, "messages")
-        return self.chat
+from gateway.serving.startup import OwnEngineOptions, run_own_engine, run_upstreams
+from gateway.serving.upstreams import UpstreamOptions
+from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
 
 
 class Gateway:
-    """One of each part, for the life of the process."""
+    """One of each part, for the life of the process. No part knows of this class."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._has_several_keys = settings.has_several_keys
-        self.budget = Budget(settings.max_buffered_bytes, has_several_keys=self._has_several_keys)
-        self.clients = Clients(settings, self.budget)
-        self.pool = Pool(settings)
-        self.metrics = Metrics(self.pool)
-        self.admission = Admission(settings, self.pool, self.metrics)
-        self.resumable = ResumableStreams(settings)
-        self.conversations = Conversations(settings)
-        self.request_log = RequestLog()
-        self.requests_open = 0
-        """Those that a drain waits for: HTTP requests on trusted connections."""
-        self._served: Served | None = None
-
-    @property
-    def has_model(self) -> bool:
-        return self._served is not None
-
-    @property
-    def served(self) -> Served:
-        if self._served is None:
-            raise UnavailableError("loading", "The engine is not ready yet.")
-        return self._served
-
-    def cache_salt(self, owner: str, given: str | None) -> str | None:
-        """The salt for engines. Keys that shared a cache could time it for each other's prompts."""
-        if not self._has_several_keys:
-            return given
-        return sha256(f"{owner} {given or ''}".encode()).hexdigest()
-
-    def serve(self, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        if name := self.settings.served_model_name:
-            info.names = list(dict.fromkeys([name, *info.names]))
-        planner = Planner(info, tokenizer, self.pool, self.admission.max_choices)
-        self._served = Served(
-            info, tokenizer, planner, Chat.load(tokenizer, planner, self.settings)
+        self._settings = settings
+        has_several_keys = settings.has_several_keys
+        self.models = Models()
+        self.counters = Counters()
+        self.admission = Admission(
+            self.counters,
+            settings.max_streams,
+            settings.max_streams_per_key,
+            has_several_keys=has_several_keys,
         )
+        self.budget = Budget(settings.max_buffered_bytes, has_several_keys=has_several_keys)
+        self.metrics = Metrics(self.counters, self.admission, self.models)
+        self.request_log = RequestLog()
+        self.accounting = Accounting(self.metrics, self.request_log)
+        self.clients = Clients(
+            HttpLimits(
+                max_body_bytes=settings.max_body_bytes,
+                request_timeout=settings.request_timeout,
+                reader_timeout=settings.reader_timeout,
+                keep_alive=settings.keep_alive,
+            ),
+            self.budget,
+            most_connections(
+                settings.max_streams, relays_streams=bool(settings.upstream or settings.peers)
+            ),
+        )
+        self.resumable = ResumableStreams(
+            self.accounting,
+            max_bytes=settings.resume_bytes,
+            timeout=settings.resume_timeout,
+            keys=len(set(settings.api_key)),
+            address=settings.replica_address or "",
+        )
+        self.conversations = Conversations(
+            settings.store,
+            StoreLimits(
+                settings.conversation_bytes,
+                settings.conversation_timeout,
+                has_several_keys=has_several_keys,
+            ),
+        )
+
+    def make_app(self) -> FastAPI:
+        settings, models = self._settings, self.models
+        routers = [
+            generating.make_router(models, self.conversations, self.resumable),
+            streams.make_router(self.resumable, settings.peers),
+            conversations.make_router(models, self.conversations),
+            model.make_router(models),
+            operations.make_router(models, self.admission, self.metrics),
+            pages.make_router(),
+            link.make_router(models, self.clients),
+        ]
+        rules = AccessRules(
+            api_keys=settings.api_key,
+            admin_key=settings.admin_key,
+            metrics_port=settings.metrics_port,
+            origins=settings.origins,
+            is_private=is_loopback(settings.host) and not settings.allow_anonymous,
+        )
+        guard = partial(
+            Guard,
+            access=Access(rules),
+            accounting=self.accounting,
+            budget=self.budget,
+            clients=self.clients,
+        )
+        return make_app(routers, guard, settings.origins)
+
+    async def run_engines(self, vllm_arguments: Sequence[str]) -> None:
+        """Bring the model up, and keep its engines in its pool until this is cancelled."""
+        settings = self._settings
+        pool = Pool(PrefixRouter() if settings.routing == "prefix" else RoundRobinRouter())
+        health = HealthChecks(
+            pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
+        )
+        on_model = partial(self.add_model, pool)
+        if settings.upstream:
+            upstreams = UpstreamOptions(
+                settings.upstream, settings.upstream_api_key, settings.model, settings.tokenizer
+            )
+            await run_upstreams(upstreams, health, on_model)
+            return
+        own_engine = OwnEngineOptions(
+            model=settings.model or DEFAULT_MODEL,
+            kind=settings.engine,
+            tokenizer=settings.tokenizer,
+            dtype=settings.dtype,
+            vllm_arguments=vllm_arguments,
+            api_keys=settings.api_key,
+            stall_timeout=settings.stall_timeout,
+        )
+        await run_own_engine(own_engine, health, on_model)
+
+    def add_model(self, pool: Pool, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        settings = self._settings
+        if name := settings.served_model_name:
+            info.names = list(dict.fromkeys([name, *info.names]))
+        runtime = Runtime(
+            tokenizer=tokenizer,
+            pool=pool,
+            admission=self.admission,
+            counters=self.counters,
+            max_moves=settings.max_moves,
+            stall_timeout=settings.stall_timeout,
+        )
+        dialect = Dialect.load(tokenizer, settings.chat_template, settings.reply_format)
+        self.models.add(ServedModel(info, runtime, dialect, salts_by_key=settings.has_several_keys))

@@ -11,14 +11,14 @@ import logging
 from time import monotonic
 
 from gateway.server.assembly import Gateway
+from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _LATE_SECONDS = 0.5
 
 
-async def run_clock(gateway: Gateway) -> None:
-    settings = gateway.settings
+async def run_clock(gateway: Gateway, settings: Settings) -> None:
     interval = min(1.0, settings.keep_alive / 4, settings.stall_timeout / 4)
     while True:
         before = monotonic()

@@ -10,25 +10,21 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
-from gateway.engines.base import Failure, Fault
-from gateway.errors import UnavailableError
-from gateway.http.app import make_app
 from gateway.http.listening import HttpServer, listen
 from gateway.server.assembly import Gateway
 from gateway.server.clock import run_clock
+from gateway.server.drain import Drain
 from gateway.server.memory import map_large_buffers, return_freed_memory, settle_memory
-from gateway.serving.startup import kill_loading_engine, run_engines
+from gateway.serving.startup import kill_loading_engine
 from gateway.settings import Settings
 from gateway.threads import run_in_thread
 
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_LAST_WORDS_SECONDS = 1
-"""How long the error events of streams that a drain has cut are given to reach their clients."""
 
 
 class Server:
@@ -39,8 +35,8 @@ class Server:
         self._vllm_arguments = vllm_arguments
         self._gateway = Gateway(settings)
         self._stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._deadline = 0.0
-        self._http = HttpServer(make_app(self._gateway), self._gateway.clients)
+        self._drain = Drain(self._gateway)
+        self._http = HttpServer(self._gateway.make_app(), self._gateway.clients)
 
     async def run(self) -> None:
         for number in _SIGNALS:
@@ -50,16 +46,14 @@ class Server:
         listeners = [listener, listen(host, metrics_port)] if metrics_port else [listener]
         gateway = self._gateway
         http = asyncio.create_task(self._http.serve(listeners))
-        engines = asyncio.create_task(
-            run_engines(self._settings, self._vllm_arguments, gateway.pool, gateway.serve)
-        )
+        engines = asyncio.create_task(gateway.run_engines(self._vllm_arguments))
         chores = [
-            asyncio.create_task(run_clock(gateway)),
+            asyncio.create_task(run_clock(gateway, self._settings)),
             asyncio.create_task(self._once_ready(listener)),
         ]
         try:
             await asyncio.wait([http, engines, self._stop], return_when=asyncio.FIRST_COMPLETED)
-            await self._drain()
+            await self._drain.run()
             if engines.done():
                 engines.result()
         finally:
@@ -72,69 +66,36 @@ class Server:
             gateway.request_log.close()
 
     def _on_signal(self) -> None:
-        if not self._gateway.has_model:  # Nothing to drain, and loading cannot be cancelled.
+        if not self._gateway.models:  # Nothing to drain, and loading cannot be cancelled.
             kill_loading_engine()
             os._exit(0)
         if self._stop.done():
-            self._deadline = 0.0
+            self._drain.deadline = 0.0
         else:
-            self._deadline = monotonic() + self._settings.drain_timeout
+            self._drain.deadline = monotonic() + self._settings.drain_timeout
             self._stop.set_result(None)
             log.info(
-                "Draining %d streams. Signal again to cut them.", self._gateway.metrics.streams
+                "Draining %d streams. Signal again to cut them.", self._gateway.admission.streams
             )
-
-    async def _drain(self) -> None:
-        gateway = self._gateway
-        gateway.admission.draining = True
-        await self._wait_for_replies()
-        message = "The server shut down before the output was complete."
-        gateway.admission.end_all(UnavailableError("shutting_down", message))
-        for engine in (*gateway.pool.ready, *gateway.pool.leaving):  # What came over a link.
-            engine.abort_all(Failure(Fault.UNAVAILABLE, message))
-        self._deadline = monotonic() + _LAST_WORDS_SECONDS
-        await self._wait_while(lambda: gateway.requests_open or gateway.clients.with_undelivered())
-        if cut := gateway.clients.close_all():
-            log.warning("Reset %d connections whose replies were not delivered in time.", cut)
-
-    async def _wait_for_replies(self) -> None:
-        gateway = self._gateway
-        await self._wait_while(
-            lambda: (
-                gateway.metrics.streams or gateway.requests_open or gateway.resumable.awaits_readers
-            )
-        )
-        # Only these, or a steady flow of refused requests would always have one in flight.
-        behind = gateway.clients.with_undelivered()
-
-        def is_delivering() -> bool:
-            behind[:] = gateway.clients.with_undelivered(behind)
-            return bool(behind or gateway.requests_open)
-
-        await self._wait_while(is_delivering)
-
-    async def _wait_while(self, condition: Callable[[], object]) -> None:
-        while monotonic() < self._deadline and condition():
-            await asyncio.sleep(0.05)
 
     async def _once_ready(self, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Listening on %s", url)
-        while not self._gateway.pool.ready:
+        while not self._gateway.models.has_ready_engine:
             await asyncio.sleep(0.02)
-        if all(engine.name != "local" for engine in self._gateway.pool.ready):
+        if all(engine.name != "local" for engine in self._gateway.models.default.pool.ready):
             map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
         key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
         body = '{"prompt": "The capital of France is", "max_tokens": 16}'
         log.info(
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
-            *(self._gateway.served.info.names[0], url, url, key, body),
+            *(self._gateway.models.default.name, url, url, key, body),
         )
         await run_in_thread(return_freed_memory)
         # Not before, as it would hold readiness up by a second, and changes no id.
-        await run_in_thread(self._gateway.served.tokenizer.speed_up)
+        await run_in_thread(self._gateway.models.default.tokenizer.speed_up)
         settle_memory()
 
 

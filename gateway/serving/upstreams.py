@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -18,8 +20,7 @@ from gateway.engines.shortage import is_own_shortage
 from gateway.engines.timing import fair_timeout
 from gateway.engines.vllm_http import VllmHttpEngine
 from gateway.errors import StartupError
-from gateway.scheduling.pool import CHECK_INTERVAL, Pool
-from gateway.settings import Settings
+from gateway.serving.health import CHECK_INTERVAL, HealthChecks
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +29,24 @@ _DNS_INTERVAL = 2.0
 _NOT_ANSWERING = (aiohttp.ClientError, OSError, TimeoutError)
 
 
+@dataclass(frozen=True, slots=True)
+class UpstreamOptions:
+    """Where the servers are, and what the operator has said of their model."""
+
+    urls: Sequence[str]
+    api_key: str | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+
+
 class Upstreams:
     """Follows each upstream server for as long as the gateway runs."""
 
-    def __init__(self, settings: Settings, pool: Pool) -> None:
-        self._settings = settings
-        self._pool = pool
-        self._session = make_session(settings.upstream_api_key)
-        self._addresses: dict[str, set[str]] = {url: set() for url in settings.upstream}
-        self._contexts: list[int] = []
-        """The context length of each member."""
+    def __init__(self, options: UpstreamOptions, health: HealthChecks) -> None:
+        self._options = options
+        self._health = health
+        self._session = make_session(options.api_key)
+        self._addresses: dict[str, set[str]] = {url: set() for url in options.urls}
         self._base: Card
         self._tokenizer: Tokenizer
         self._info: ModelInfo
@@ -48,7 +57,7 @@ class Upstreams:
     async def discover(self) -> tuple[ModelInfo, Tokenizer]:
         """Wait for a server that fits, and learn the model from it. Give up if none ever can."""
         tokenizers: dict[str, Tokenizer] = {}
-        if source := self._settings.tokenizer:
+        if source := self._options.tokenizer:
             tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
         announced = False
         while True:
@@ -65,7 +74,7 @@ class Upstreams:
             if unfit and len(unfit) == len(urls):
                 raise StartupError("\n".join(unfit))
             if not announced:
-                log.info("Waiting for an engine at %s", ", ".join(self._settings.upstream))
+                log.info("Waiting for an engine at %s", ", ".join(self._options.urls))
                 announced = True
             await asyncio.sleep(_RETRY_INTERVAL)
 
@@ -74,7 +83,7 @@ class Upstreams:
             following: dict[str, asyncio.Task[None]] = {}
             while True:
                 servers = {url: Server(self._session, url) for url in await self._resolve()}
-                self._pool.expected = [server.name for server in servers.values()]
+                self._health.pool.expected = [server.name for server in servers.values()]
                 for url in servers.keys() - following.keys():
                     following[url] = tasks.create_task(self._follow(servers[url], tasks))
                 for url in following.keys() - servers.keys():
@@ -93,8 +102,8 @@ class Upstreams:
         return list(dict.fromkeys(url for urls in self._addresses.values() for url in sorted(urls)))
 
     async def _learn_from(self, server: Server, tokenizers: dict[str, Tokenizer]) -> None:
-        settings = self._settings
-        async with fair_timeout(settings.health_timeout):
+        options = self._options
+        async with fair_timeout(self._health.health_timeout):
             bases = [card for card in await _cards_when_ready(server) if not card.parent]
         if not bases or bases[0].max_model_len is None:
             raise UnfitError(
@@ -102,27 +111,27 @@ class Upstreams:
             )
         names = [card.id for card in bases]
         root = bases[0].root or names[0]
-        model = settings.model or root
+        model = options.model or root
         if model in names and model != root:
             model = root  # A served name need not be a place where files can be found.
         elif model != root and not Path(model).is_dir():
             raise UnfitError(f"it serves {names[0]!r}, not {model!r}.")
 
-        source = settings.tokenizer or model
+        source = options.tokenizer or model
         if source not in tokenizers:
             tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
         self._base, self._tokenizer = bases[0], tokenizers[source]
         self._info = ModelInfo(names=names, root=root, context_length=bases[0].max_model_len)
-        engine, _ = await self._admit(server)
+        engine = await self._admit(server)
         await engine.close()
         if isinstance(engine, LinkEngine):
             self._info = engine.info
         else:
             await asyncio.to_thread(self._info.read_files, source, model)
 
-    async def _admit(self, server: Server) -> tuple[RemoteEngine, int]:
-        """Check a server's model and tokenizer against ours. Give it opened, and its context."""
-        async with fair_timeout(2 * self._settings.health_timeout):
+    async def _admit(self, server: Server) -> RemoteEngine:
+        """Check a server's model and tokenizer against ours. Give its engine, opened."""
+        async with fair_timeout(2 * self._health.health_timeout):
             cards = await _cards_when_ready(server)
             base = next((card for card in cards if card.id == self._base.id), None)
             if base is None or base.root != self._base.root:
@@ -132,21 +141,17 @@ class Upstreams:
             engine = (LinkEngine if base.owned_by == "tokenwire" else VllmHttpEngine)(server)
             engine.set_cards(cards)
             try:
-                await engine.open(self._settings.health_timeout)
+                await engine.open(self._health.health_timeout)
             except BaseException:
                 await engine.close()
                 raise
-        return engine, base.max_model_len or self._info.context_length
+        engine.context_length = base.max_model_len
+        return engine
 
-    async def _serve(self, engine: RemoteEngine, context: int) -> None:
-        """Any member must be able to take over any stream, so the shortest context counts."""
-        self._contexts.append(context)
-        self._info.context_length = min(self._contexts)
-        try:
-            await self._pool.serve(engine)
-        finally:
-            self._contexts.remove(context)
-            self._info.context_length = min(self._contexts, default=context)
+    def _take_shortest_context(self) -> None:
+        """Any member must be able to take over any stream."""
+        lengths = filter(None, (engine.context_length for engine in self._health.pool.ready))
+        self._info.context_length = min(lengths, default=self._info.context_length)
 
     async def _compare_tokenizers(self, server: Server) -> None:
         added = "".join(list(self._tokenizer.added_tokens)[-64:])
@@ -166,7 +171,7 @@ class Upstreams:
         complaint = ""
         while True:
             try:
-                engine, context = await self._admit(server)
+                engine = await self._admit(server)
             except _NOT_ANSWERING:
                 pass
             except Exception as error:
@@ -175,11 +180,11 @@ class Upstreams:
                 await asyncio.sleep(2 * CHECK_INTERVAL)
             else:
                 try:
-                    await self._serve(engine, context)
+                    await self._health.serve(engine, self._take_shortest_context)
                 except asyncio.CancelledError:  # Its address has left the DNS, or we are exiting.
-                    await self._pool.see_out(engine)
+                    await self._health.see_out(engine)
                     raise
-                tasks.create_task(self._pool.see_out(engine))
+                tasks.create_task(self._health.see_out(engine))
             await asyncio.sleep(_RETRY_INTERVAL)
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gateway.chat.chat import Chat
-from gateway.engines.model_info import ModelInfo
-from gateway.generation.planning import Planner
+from gateway.chat.dialect import Dialect
+from gateway.protocols import openai_chat
+from schemas.openai import ChatRequest
 from tests.support.servers import MODEL
 
 TOOLS = [
@@ -41,12 +41,15 @@ def locate(request, family):
     return folder / family, None
 
 
-def make_chat(tokenizer, template=None, reply_format=None):
-    info = ModelInfo(names=["m"], root="m", context_length=10**6)
-    planner = Planner(info, tokenizer, None, 128)
-    return Chat(tokenizer, planner, {"default": template or tokenizer.chat_template}, reply_format)
+def chat_input(**body):
+    """The neutral form of an OpenAI chat request."""
+    return openai_chat.decode(ChatRequest.model_validate(body)).chat
 
 
-def load_chat(request, family):
+def make_dialect(tokenizer, template=None, reply_format=None):
+    return Dialect(tokenizer, {"default": template or tokenizer.chat_template}, reply_format)
+
+
+def load_dialect(request, family):
     source, template = locate(request, family)
-    return make_chat(request.getfixturevalue("load")(source), template)
+    return make_dialect(request.getfixturevalue("load")(source), template)

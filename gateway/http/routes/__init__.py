@@ -1,1 +1,1 @@
-"""Each route translates a request into a job, and picks the wire format of its reply."""
+"""Thin routes. Each module has a `make_router`, which is given the parts that its routes use."""

@@ -1,261 +1,47 @@
-"""The engine's end of the link that `gateway.engines.link` describes."""
+"""The WebSocket on which another gateway uses this one as its engine."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import deque
-from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
-from msgspec.structs import asdict
 
-from gateway.engines.base import (
-    Delta,
-    Engine,
-    EngineRequest,
-    Failure,
-    Fault,
-    Listener,
-    PackedScores,
-)
-from gateway.engines.link_messages import (
-    PACKED_SCORES,
-    PATH,
-    VERSION,
-    BadCommand,
-    Hello,
-    Step,
-    read_commands,
-)
-from gateway.errors import ApiError, BadRequestError, no_engine
-from gateway.generation.failover import new_request_id
-from gateway.http.bodies import validate
+from gateway.engines.link_messages import PATH, VERSION, Hello
+from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
-from gateway.pacing import take_turn
-from schemas.common import MAX_PROMPT_SCORES
-from schemas.link import LinkRequest
-
-router = APIRouter()
-
-_WATCH_SECONDS = 0.1
-_DELTAS_PER_MESSAGE = 512
-_FREE_BYTES = 1 << 20  # Not counted, so that a full budget never stops a link that keeps up.
-_BUDGET_SHARE = 4  # One link's unsent steps may take the budget divided by this.
-_MESSAGE_OVERHEAD = 64
-_MAX_UNPACKED_SCORES = 1 << 15
-
-_encode = msgspec.msgpack.Encoder().encode
+from gateway.http.link import Link
+from gateway.serving.models import Models
 
 
-@router.websocket(PATH)
-async def link(socket: WebSocket) -> None:
-    exchange = Exchange.of(socket)
-    gateway = exchange.gateway
-    model = msgspec.Raw(_encode(gateway.served.info))
-    hello = Hello(VERSION, model, gateway.settings.max_body_bytes, gateway.pool.weight_version)
-    await socket.accept()
-    exchange.status = 101
-    gateway.requests_open += 1  # A drain waits for the last steps, and for the close after them.
-    try:
-        with contextlib.suppress(RuntimeError, WebSocketDisconnect):  # The other end may close.
-            await socket.send_bytes(_encode(hello))
-            if socket.query_params.get("version") == str(VERSION):
-                await Link(exchange, socket).run()
-            else:
-                exchange.outcome = "wrong_version"
-            is_draining = gateway.admission.draining
-            async with asyncio.timeout(gateway.settings.reader_timeout):
-                await socket.close(status.WS_1001_GOING_AWAY if is_draining else 1000)
-    except TimeoutError:
-        exchange.connection.transport.abort()
-    finally:
-        gateway.requests_open -= 1
+def make_router(models: Models, clients: Clients) -> APIRouter:
+    router = APIRouter()
 
-
-class _Running(NamedTuple):
-    engine: Engine
-    our_id: str
-    held_bytes: int
-
-
-class Link:
-    """Runs one gateway's requests, and sends it their steps."""
-
-    def __init__(self, exchange: Exchange, socket: WebSocket) -> None:
-        self._exchange = exchange
-        self._gateway = exchange.gateway
-        self._owner = exchange.owner
-        self._socket = socket
-        self._reads_packed = PACKED_SCORES in socket.query_params
-        self._running: dict[str, _Running] = {}
-        """By the gateway's id for a request."""
-        self._step: list[Delta] = []
-        self._has_step = asyncio.Event()
-        self._unsent: deque[bytes] = deque()
-        self._unsent_bytes = 0
-        self._held_bytes = 0
-        """The part of `_unsent_bytes` that the budget knows of."""
-        self._stuck_seconds = 0.0
-
-    async def run(self) -> None:
-        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+    @router.websocket(PATH)
+    async def link(socket: WebSocket) -> None:
+        exchange = Exchange.of(socket)
+        model = models.default
+        info = msgspec.Raw(msgspec.msgpack.encode(model.info))
+        hello = Hello(VERSION, info, exchange.limits.max_body_bytes, model.pool.weight_version)
+        await socket.accept()
+        exchange.status = 101
+        # A drain waits for the last steps, and for the close after them.
+        clients.open_requests += 1
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            # The other end may close at any time.
+            with contextlib.suppress(RuntimeError, WebSocketDisconnect):
+                await socket.send_bytes(msgspec.msgpack.encode(hello))
+                if socket.query_params.get("version") == str(VERSION):
+                    await Link(exchange, socket, model).run()
+                else:
+                    exchange.outcome = "wrong_version"
+                is_draining = model.runtime.admission.draining
+                async with asyncio.timeout(exchange.limits.reader_timeout):
+                    await socket.close(status.WS_1001_GOING_AWAY if is_draining else 1000)
+        except TimeoutError:
+            exchange.connection.transport.abort()
         finally:
-            for task in tasks:
-                task.cancel()
-            for request_id in list(self._running):
-                self._end(request_id)
-            self._gateway.budget.give_back(self._owner, self._held_bytes)
-            await asyncio.gather(*tasks, return_exceptions=True)
+            clients.open_requests -= 1
 
-    async def _read(self) -> None:
-        while True:
-            await self._obey(await self._socket.receive_bytes())
-            await take_turn()
-
-    async def _obey(self, message: bytes) -> None:
-        context_length = self._gateway.served.info.context_length
-        async for command in read_commands(message, context_length):
-            self._end(command if isinstance(command, str) else command.id)
-            if isinstance(command, BadCommand):
-                self._refuse(command.id, BadRequestError(command.reason))
-            elif isinstance(command, EngineRequest):
-                try:
-                    await self._check(command)
-                    self._submit(command)
-                except ApiError as error:
-                    self._refuse(command.id, error)
-
-    async def _write(self) -> None:
-        """A slow gateway holds up only this task."""
-        while True:
-            await self._has_step.wait()
-            self._has_step.clear()
-            self._pack()
-            while self._unsent:
-                await self._socket.send_bytes(self._unsent[0])
-                self._unsent_bytes -= len(self._unsent.popleft()) + _MESSAGE_OVERHEAD
-                self._stuck_seconds = 0.0
-                if self._unsent:
-                    await asyncio.sleep(0)
-
-    async def _watch(self) -> None:
-        """Return when the link should end: its gateway is too far behind, or a drain is done."""
-        gateway = self._gateway
-        while self._running or self._step or self._unsent or not gateway.admission.draining:
-            await asyncio.sleep(_WATCH_SECONDS)
-            if self._unsent:  # What piles up behind a slow gateway is kept as bytes, and counted.
-                self._pack()
-                self._stuck_seconds += _WATCH_SECONDS  # Not by the clock, which counts our lag.
-            if not self._hold_unsent() or self._stuck_seconds > gateway.settings.reader_timeout:
-                self._exchange.outcome = "slow_reader"
-                self._exchange.connection.transport.abort()
-                return
-
-    def _pack(self) -> None:
-        deltas, self._step = self._step, []
-        self._gateway.metrics.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
-        version = self._gateway.pool.weight_version
-        for start in range(0, len(deltas), _DELTAS_PER_MESSAGE):
-            message = _encode(Step(version, deltas[start : start + _DELTAS_PER_MESSAGE]))
-            self._unsent.append(message)
-            self._unsent_bytes += len(message) + _MESSAGE_OVERHEAD
-
-    def _hold_unsent(self, more: int = 0) -> bool:
-        """Bring the budget up to date. False if it has no room."""
-        budget = self._gateway.budget
-        wanted = max(0, self._unsent_bytes + more - _FREE_BYTES)
-        if wanted > budget.capacity // _BUDGET_SHARE:
-            return False
-        if wanted <= self._held_bytes:
-            budget.give_back(self._owner, self._held_bytes - wanted)
-        else:
-            try:
-                budget.take(self._owner, wanted - self._held_bytes, self._held_bytes)
-            except ApiError:
-                return False
-        self._held_bytes = wanted
-        return True
-
-    def _submit(self, request: EngineRequest) -> None:
-        gateway, their_id = self._gateway, request.id
-        request.cache_salt = gateway.cache_salt(self._owner, request.cache_salt)
-        if not (engines := gateway.pool.candidates(request, (), None)):
-            raise no_engine()
-        grammar = request.sampling.structured_outputs or {}
-        size = 12 * len(request.prompt) + len(grammar.get("json") or "")
-        gateway.budget.take(self._owner, size)
-        try:
-            gateway.admission.admit(self._owner, 1)
-        except ApiError:
-            gateway.budget.give_back(self._owner, size)
-            raise
-        gateway.metrics.prompt_tokens += len(request.prompt)
-        engine = gateway.pool.choose(engines, request, None)
-        request.id = new_request_id()
-        self._running[their_id] = _Running(engine, request.id, size)
-
-        def listener(delta: Delta, now: float) -> None:
-            delta.request_id = their_id
-            if not self._step:
-                self._has_step.set()
-            self._step.append(delta)
-            if delta.finish_reason or delta.failure:
-                if delta.failure and delta.failure.fault is Fault.LOCAL:  # Ours, not the gateway's.
-                    delta.failure = Failure(Fault.UNAVAILABLE, delta.failure.message)
-                self._end(their_id)
-
-        wants_scores = request.sampling.prompt_logprobs is not None
-        engine.submit(request, self._minding_scores(listener) if wants_scores else listener)
-
-    def _minding_scores(self, listener: Listener) -> Listener:
-        """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
-
-        def on_delta(delta: Delta, now: float) -> None:
-            scores = delta.prompt_scores
-            if isinstance(scores, PackedScores):
-                if not self._hold_unsent(len(scores.ids) + len(scores.logprobs)):
-                    message = "The engine has no memory to spare for this prompt's scores."
-                    delta = Delta("", [], failure=Failure(Fault.UNAVAILABLE, message))
-                elif not self._reads_packed:
-                    delta.prompt_scores = list(scores)
-            listener(delta, now)
-            if scores:
-                self._pack()
-
-        return on_delta
-
-    async def _check(self, request: EngineRequest) -> None:
-        """Hold a request to the same schema and the same model checks as one that came by HTTP."""
-        prompt, sampling = request.prompt, request.sampling
-        biases = sampling.logit_bias or {}
-        values: dict[str, Any] = asdict(request) | asdict(sampling)
-        del values["sampling"], values["prompt"]
-        values["model"] = values.pop("adapter")
-        values["logit_bias"] = {str(i): bias for i, bias in biases.items()}
-        await take_turn()
-        options = validate(LinkRequest, values)
-        planner = self._gateway.served.planner
-        request.adapter = planner.adapter_for(options.model)
-        planner.check_options(options)
-        sampling.max_tokens = planner.check_prompt(prompt, options, "prompt")
-        planner.check_ids(prompt, "prompt")
-        if (width := sampling.prompt_logprobs) is not None:
-            limit = MAX_PROMPT_SCORES if self._reads_packed else _MAX_UNPACKED_SCORES
-            if len(prompt) * (width + 1) > limit:
-                raise BadRequestError(f"A prompt may have at most {limit} scores on this link.")
-        await take_turn()
-
-    def _refuse(self, their_id: str, error: ApiError) -> None:
-        fault = Fault.REFUSED if error.status in (400, 404) else Fault.UNAVAILABLE
-        self._step.append(Delta(their_id, [], failure=Failure(fault, error.message)))
-        self._has_step.set()
-
-    def _end(self, their_id: str) -> None:
-        if running := self._running.pop(their_id, None):
-            running.engine.abort(running.our_id)
-            self._gateway.admission.release(self._owner, 1)
-            self._gateway.budget.give_back(self._owner, running.held_bytes)
+    return router

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.errors import draining, no_engine
-from gateway.http.exchange import Exchange
-from gateway.http.route import make_router
-
-router = make_router("operations")
-
-
-@router.get("/health")
-async def readiness(request: Request) -> dict[str, str]:
-    """200 only while an engine is ready and the server is not shutting down."""
-    gateway = Exchange.of(request).gateway
-    if gateway.admission.draining:
-        raise draining()
-    if not gateway.pool.ready:
-        raise no_engine()
-    return {"status": "ready"}
+from gateway.generation.admission import Admission
+from gateway.http.route import new_router
+from gateway.serving.metrics import Metrics
+from gateway.serving.models import Models
 
 
-@router.get("/health/live")
-async def liveness(request: Request) -> dict[str, str]:
-    """200 whenever the process answers."""
-    return {"status": "live"}
+def make_router(models: Models, admission: Admission, metrics: Metrics) -> APIRouter:
+    router = new_router("operations")
 
+    @router.get("/health")
+    async def readiness(request: Request) -> dict[str, str]:
+        """200 only while an engine is ready and the server is not shutting down."""
+        if admission.draining:
+            raise draining()
+        if not models.has_ready_engine:
+            raise no_engine()
+        return {"status": "ready"}
 
-@router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(request: Request) -> Response:
-    """In Prometheus' text format."""
-    text = Exchange.of(request).gateway.metrics.render()
-    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    @router.get("/health/live")
+    async def liveness(request: Request) -> dict[str, str]:
+        """200 whenever the process answers."""
+        return {"status": "live"}
+
+    @router.get("/metrics", response_class=PlainTextResponse, name="metrics")
+    async def read_metrics(request: Request) -> Response:
+        """In Prometheus' text format."""
+        text = metrics.render()
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

@@ -6,13 +6,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.staticfiles import StaticFiles
 
-from gateway.http.route import make_router
+from gateway.http.route import new_router
 from gateway.threads import run_in_thread
-
-router = make_router("pages")
 
 _OURS = Path(__file__).parents[2] / "static"
 _SWAGGER_UI = Path(str(files("fastapi_swagger.resources")))
@@ -46,12 +44,15 @@ async def send_file(request: Request) -> Response:
     return response
 
 
-for _path in _FILES:
-    router.add_api_route(_path, send_file, include_in_schema=False)
-
-
-@router.get(_DOCUMENT, include_in_schema=False)
 async def openapi_document(request: Request) -> dict[str, Any]:
     app: FastAPI = request.app
     # The first call builds the document, which would hold up every stream for about 0.1 s.
     return await run_in_thread(app.openapi)
+
+
+def make_router() -> APIRouter:
+    router = new_router("pages")
+    for path in _FILES:
+        router.add_api_route(path, send_file, include_in_schema=False)
+    router.add_api_route(_DOCUMENT, openapi_document, include_in_schema=False)
+    return router

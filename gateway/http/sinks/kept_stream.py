@@ -4,37 +4,51 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from gateway.errors import ApiError, BadRequestError
+from gateway.errors import ApiError, BadRequestError, disconnected
 from gateway.generation.generation import Generation
 from gateway.generation.job import Update
 from gateway.http import chunk_writer
-from gateway.http.accounting import account, account_later
-from gateway.http.exchange import Exchange, disconnected
-from gateway.http.pieces import MARK
-from gateway.http.replies import HeaderGate, start_stream
+from gateway.http.accounting import Accounting
+from gateway.http.exchange import Exchange
 from gateway.http.sinks.event_log import EventLog
+from gateway.http.sinks.stream_headers import HeaderGate, start_stream
 from gateway.http.step_queue import queue_step
-from gateway.http.wire import WireFormat
-
-if TYPE_CHECKING:
-    from gateway.http.sinks.resumable import ResumableStreams
+from gateway.http.watching import WatchConnection
+from gateway.serving.encoding import ReplyEncoder
+from gateway.serving.long_values import MARK
 
 _MAX_READERS = 8
 _STREAM_OVERHEAD = 4096
 _PIECE_BYTES = 64 << 10
 
 
+class Keeper(Protocol):
+    """Holds the streams, and shares memory among them."""
+
+    accounting: Accounting
+    tag: str
+    """What the ids of this replica's streams start with."""
+
+    def add(self, stream: KeptStream) -> None: ...
+
+    def remove(self, stream: KeptStream) -> None: ...
+
+    def grow(self, stream: KeptStream, size: int) -> None: ...
+
+    def mark_delivered(self, stream: KeptStream) -> None: ...
+
+
 class KeptStream:
     """A generation's sink. Its request is accounted when the generation ends, whoever reads it."""
 
     def __init__(
-        self, keeper: ResumableStreams, exchange: Exchange, generation: Generation, wire: WireFormat
+        self, keeper: Keeper, exchange: Exchange, generation: Generation, encoder: ReplyEncoder
     ) -> None:
         self.id = keeper.tag + secrets.token_urlsafe(24)
         self.owner = exchange.owner
-        self.wire = wire
+        self.encoder = encoder
         self.events = EventLog()
         self.readers: list[Reader] = []
         self.is_opening = True
@@ -52,25 +66,17 @@ class KeptStream:
 
     async def open(self, exchange: Exchange) -> None:
         """Until the client has the address, a disconnect aborts as it does for any stream."""
-        connection = exchange.connection
-        if connection.writer.is_closed:
-            raise disconnected()
-        self.keeper.add(self)
-        connection.watcher = self
         try:
-            await self._generation.start_in_turns(self)
-            await self._gate.wait()
-            error = disconnected() if connection.writer.is_closed else self.error
-            if error and (error.status < 500 or self.events.count == 1):
-                raise error
+            with WatchConnection(exchange, lambda: self._generation.end(disconnected())):
+                self.keeper.add(self)
+                await self._generation.start(self)
+                await self._gate.wait()
+                exchange.check_connected()
         except BaseException:
             self.discard(disconnected())
             raise
-        finally:
-            connection.watcher = None
         self.is_opening = False
-        if not self.has_ended:
-            account_later(exchange)
+        exchange.outlives_reply = not self.has_ended
 
     async def read(self, exchange: Exchange, after: int, headers: dict[str, str]) -> None:
         if after > self.events.count:
@@ -94,7 +100,7 @@ class KeptStream:
         self.keeper.remove(self)
 
     def update(self, update: Update) -> None:
-        self._add(self.wire.event(update))
+        self._add(self.encoder.event(update))
         self._gate.heard(update.index)
 
     def close(self, error: ApiError | None) -> None:
@@ -106,24 +112,18 @@ class KeptStream:
         if not self.is_opening:
             request.outcome = error.code if error else "ok"
             request.release()
-            account(request)
-        self._add(self.wire.ending(usage, error))
-        self._gate.release()
+            self.keeper.accounting.account(request)
+        self._add(self.encoder.ending(usage, error))
+        self._gate.ended(error)
         asyncio.get_running_loop().call_soon(self._generation.dispose)  # Only events are kept.
 
     def tick(self, now: float) -> None:
         for reader in self.readers:
-            reader.keep_alive(now, self.keeper.settings.keep_alive)
-
-    def on_writable(self) -> None:
-        return
-
-    def on_disconnect(self) -> None:
-        self._gate.release()
+            reader.keep_alive(now)
 
     def _add(self, event: bytes) -> None:
         if MARK in event:
-            event = b"".join(self.wire.long_values.fill_in(event))
+            event = b"".join(self.encoder.long_values.fill_in(event))
         if event:
             events, before = self.events, self.events.size
             event = events.add(event)
@@ -146,23 +146,20 @@ class Reader:
 
     async def run(self, headers: dict[str, str]) -> None:
         exchange = self.exchange
-        exchange.connection.watcher = self
         try:
-            await start_stream(exchange, headers)
-            if self._writer.is_closed:
-                self.on_disconnect()
-            self._wait_for_turn()
-            error = await self._done
+            with WatchConnection(exchange, self.on_disconnect, self.on_writable):
+                await start_stream(exchange, headers)
+                self._wait_for_turn()
+                error = await self._done
         finally:
             self.on_disconnect()
-            exchange.connection.watcher = None
         if cause := error or self._stream.error:
             exchange.outcome = cause.code
-        await exchange.end(self._stream.wire.ending({}, error) if error else b"")
+        await exchange.end(self._stream.encoder.ending({}, error) if error else b"")
 
-    def keep_alive(self, now: float, interval: float) -> None:
+    def keep_alive(self, now: float) -> None:
         if not (self._is_waiting or self._done.done()):
-            self._writer.keep_alive(now, interval)
+            self._writer.keep_alive(now, self.exchange.limits.keep_alive)
 
     def on_event(self, event: bytes, number: int) -> None:
         """A reader that is up to date needs no search of the log."""

@@ -10,14 +10,12 @@ import zlib
 from collections import defaultdict
 from functools import partial
 
-from gateway.errors import UnavailableError
-from gateway.generation.job import Job
-from gateway.http.exchange import Exchange, disconnected
-from gateway.http.replies import prepare_generation
+from gateway.errors import UnavailableError, disconnected
+from gateway.http.accounting import Accounting
+from gateway.http.exchange import Exchange
 from gateway.http.sinks.kept_stream import KeptStream
 from gateway.http.step_queue import queue_step
-from gateway.http.wire import WireFormat
-from gateway.settings import Settings
+from gateway.serving.encoding import Answer
 
 _ADMITTED = 0.75
 """New streams may fill this part of a limit. The rest is for open ones to grow."""
@@ -42,15 +40,19 @@ class KeyUsage:
 class ResumableStreams:
     """Holds each stream until it is deleted, expires, or has to make room."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.tag = replica_tag(settings.replica_address or "")
+    def __init__(
+        self, accounting: Accounting, *, max_bytes: int, timeout: float, keys: int, address: str
+    ) -> None:
+        """`keys` is how many API keys there are, and `address` this replica's among its peers."""
+        self.accounting = accounting
+        self._timeout = timeout
+        self.tag = replica_tag(address)
         self.streams: dict[str, KeptStream] = {}
         self._size = 0
-        self._limit = settings.resume_bytes
-        self._key_limit = self._limit // 2 if settings.has_several_keys else self._limit
+        self._limit = max_bytes
+        self._key_limit = self._limit // 2 if keys > 1 else self._limit
         self._stream_limit = self._limit // 16
-        self._share = self._limit // max(len(set(settings.api_key)), 1)
+        self._share = self._limit // max(keys, 1)
         self._batch = int(self._limit * _FREED_AT_ONCE) + 1
         self._by_owner: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
 
@@ -58,10 +60,10 @@ class ResumableStreams:
     def awaits_readers(self) -> bool:
         return any(len(usage.delivered) < len(usage.streams) for usage in self._by_owner.values())
 
-    async def answer(self, exchange: Exchange, job: Job, wire: WireFormat) -> None:
-        generation = await prepare_generation(exchange, job)
+    async def answer(self, exchange: Exchange, answer: Answer) -> None:
+        generation = await answer.model.prepare(answer.job, exchange)
         self._admit(self._by_owner[exchange.owner])
-        stream = KeptStream(self, exchange, generation, wire)
+        stream = KeptStream(self, exchange, generation, answer.encoder)
         await stream.open(exchange)
         await stream.read(exchange, 0, {"location": f"/v1/streams/{stream.id}"})
 
@@ -69,7 +71,7 @@ class ResumableStreams:
         for stream in self.streams.values():
             if stream.readers or stream.is_opening:
                 continue
-            if stream.unread_for > self.settings.resume_timeout:
+            if stream.unread_for > self._timeout:
                 queue_step(partial(self._expire, stream))
             stream.unread_for += seconds
 

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from detok import Tokenizer
-from gateway.chat.chat import Prompt
-from gateway.chat.forced_calls import any_call_grammar
-from schemas.messages import Tool
-from schemas.openai import ChatRequest
-from tests.support.chats import TOOLS, load_chat, make_chat
+from gateway.chat.events import MessageBuilder
+from gateway.chat.forced_calls import forced_call_grammar
+from gateway.chat.rendering.base import Prompt
+from gateway.chat.rendering.template import Context
+from tests.support.chats import TOOLS, chat_input, load_dialect, make_dialect
 
 OSLO, ROME = {"city": "Oslo; 철", "days": 2}, {"city": "Rome"}
-REQUEST = ChatRequest(messages=[{"role": "user", "content": "?"}], tools=TOOLS)
-chat_of = cache(make_chat)
+REQUEST = chat_input(messages=[{"role": "user", "content": "?"}], tools=TOOLS)
+dialect_of = cache(make_dialect)
 
 
 def as_json(arguments, key="arguments"):
@@ -41,11 +41,14 @@ REPLIES = {
 }
 
 
-def parse(chat, pieces, is_whole=True):
-    (parser,) = chat.parsers(REQUEST, Prompt([], ""), has_grammar=False)
-    parts = [*map(parser.feed, pieces), parser.finish("", is_whole=is_whole)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
-    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
+def parse(dialect, pieces, is_whole=True):
+    parser, builder = dialect.reading(REQUEST, Prompt([], ""), True).make_parser(), MessageBuilder()
+    for piece in pieces:
+        builder.add(parser.feed([], piece))
+    builder.add(parser.finish([], "", is_whole=is_whole))
+    message = builder.message()
+    calls = [(call.name, json.loads(call.arguments)) for call in message.tool_calls]
+    return message.reasoning, message.text, calls
 
 
 def split(data, text):
@@ -60,7 +63,7 @@ def test_a_reply_parses_alike_however_it_is_split(toy, name, data):
     text = REPLIES[name]
     expected = ("hm a<b" if "hm" in text else "", "Ok.", [("find", OSLO), ("find", ROME)])
     for pieces in ([text], list(text), split(data, text)):
-        assert parse(chat_of(toy, None, name), pieces) == expected
+        assert parse(dialect_of(toy, None, name), pieces) == expected
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,7 @@ def test_a_reply_parses_alike_however_it_is_split(toy, name, data):
 )
 def test_what_is_not_a_whole_call_is_content(toy, name, text, is_whole):
     for pieces in ([text], list(text)):
-        assert parse(chat_of(toy, None, name), pieces, is_whole) == ("", text, [])
+        assert parse(dialect_of(toy, None, name), pieces, is_whole) == ("", text, [])
 
 
 def test_a_models_own_response_template_comes_first(toy_folder):
@@ -94,36 +97,38 @@ def test_a_models_own_response_template_comes_first(toy_folder):
         },
     }
     text = f"((hm))Ok.@{as_json(ROME)}@"
-    assert parse(make_chat(Tokenizer(source)), list(text)) == ("hm", "Ok.", [("find", ROME)])
+    assert parse(make_dialect(Tokenizer(source)), list(text)) == ("hm", "Ok.", [("find", ROME)])
 
 
 @pytest.mark.shared
 @pytest.mark.parametrize("family", ["qwen3", "qwen2.5", "llama3", "tekken", "gemma4"])
 def test_a_call_as_the_real_template_writes_it(request, family):
-    chat = load_chat(request, family)
-    context = chat.context(REQUEST, has_grammar=False)
+    dialect = load_dialect(request, family)
     call = {"id": "abcdefghi", "function": {"name": "find", "arguments": OSLO}}
     messages = [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
-    rendered = chat.template.render(messages, type(context)(context.tools, {}, False))
-    ids = chat.tokenizer.encode(
-        chat.format.template.truncate_past_last_anchor(rendered), add_special_tokens=False
+    rendered = dialect.renderer.template.render(messages, Context(TOOLS, {}, False))
+    ids = dialect.tokenizer.encode(
+        dialect.reply_format.template.truncate_past_last_anchor(rendered), add_special_tokens=False
     )
-    end = next(position for position, token_id in enumerate(ids) if token_id in chat.eos_ids)
-    pieces = map(chat.tokenizer.stream(keep=chat.format.keep).push, ids[:end])
-    assert parse(chat, pieces) == ("", "", [("find", OSLO)])
+    end = next(
+        position for position, token_id in enumerate(ids) if token_id in dialect.renderer.eos_ids
+    )
+    pieces = map(dialect.tokenizer.stream(keep=dialect.reply_format.special_ids).push, ids[:end])
+    assert parse(dialect, pieces) == ("", "", [("find", OSLO)])
 
 
 def test_the_schema_of_required_calls_keeps_each_tools_references():
     def tool(name, kind):
         parameters = {"properties": {"x": {"$ref": "#/$defs/X"}}, "$defs": {"X": {"type": kind}}}
-        return Tool.model_validate(
-            {"type": "function", "function": {"name": name, "parameters": parameters}}
-        )
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
-    grammar = any_call_grammar([tool("a", "integer"), tool("b", "string")], parallel=True)
+    tools = [tool("a", "integer"), tool("b", "string")]
+    grammar = forced_call_grammar(
+        chat_input(messages=[{"role": "user"}], tools=tools, tool_choice="required")
+    )
     is_valid = jsonschema.Draft202012Validator(json.loads(grammar["json"])).is_valid
     assert is_valid([{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {"x": "1"}}])
     assert not is_valid([{"name": "b", "arguments": {"x": 1}}])
@@ -132,6 +137,6 @@ def test_the_schema_of_required_calls_keeps_each_tools_references():
 
 def test_gemmas_own_spellings(toy):
     text = '<|tool_call>call:find{a-b:None,$ref:[None,<|"|>x,y:None<|"|>]}<tool_call|>'
-    assert parse(chat_of(toy, None, "gemma4"), [text])[2] == [
+    assert parse(dialect_of(toy, None, "gemma4"), [text])[2] == [
         ("find", {"a-b": None, "$ref": [None, "x,y:None"]})
     ]

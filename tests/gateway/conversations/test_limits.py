@@ -6,15 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.chat.chat import Prompt
+from gateway.chat.messages import Message
+from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations
-from gateway.conversations.opening import OpenTurn, Sampled
-from gateway.conversations.stores import MAX_RECORDS, Seen
+from gateway.conversations.opening import OpenTurn
+from gateway.conversations.recorder import SampledReply
+from gateway.conversations.stores import MAX_RECORDS, Seen, StoreLimits
 from gateway.conversations.turns import make_withdrawal
-from gateway.errors import ApiError
-from gateway.http.exchange import disconnected
-from gateway.settings import Settings
-from schemas.messages import Message
+from gateway.errors import ApiError, disconnected
 from tests.gateway.conversations.client import END, Client
 from tests.support.servers import eventually, redis_server
 from tests.support.sse import refusal
@@ -86,7 +85,7 @@ def test_a_conversation_has_a_limit_on_replies(store):
     async def run(conversations):
         name = ":model:id"
         turn = OpenTurn(prompt=Prompt([1], ""), asked=b"", prefill=None, branched_because=None)
-        choice = Sampled(Message(role="assistant"), [2], [0.0], "stop")
+        choice = SampledReply(Message("assistant", ()), [2], [0.0], "stop")
         records = turn.records([choice] * MAX_RECORDS)
         for start in range(0, MAX_RECORDS, 1024):
             batch = records[start : start + 1024]
@@ -98,7 +97,7 @@ def test_a_conversation_has_a_limit_on_replies(store):
             return len(tree.leaves())
 
     address = "".join(store()[1:]) or "memory"
-    assert asyncio.run(run(Conversations(Settings(store=address)))) == MAX_RECORDS
+    assert asyncio.run(run(Conversations(address, StoreLimits(1 << 30, 3600)))) == MAX_RECORDS
 
 
 def test_building_a_tree_stops_when_its_client_leaves():
@@ -116,7 +115,7 @@ def test_building_a_tree_stops_when_its_client_leaves():
             pass
 
     with pytest.raises(ApiError, match="left"):
-        asyncio.run(run(Conversations(Settings())))
+        asyncio.run(run(Conversations("memory", StoreLimits(1 << 30, 3600))))
 
 
 def test_one_key_cannot_fill_the_store(engine, new_gateway, store):

@@ -20,7 +20,8 @@ from gateway.engines.timing import fair_timeout
 from gateway.http.listening import HttpServer, listen
 from gateway.scheduling.pool import Pool
 from gateway.server.assembly import Gateway
-from gateway.serving.upstreams import Upstreams
+from gateway.serving.health import HealthChecks
+from gateway.serving.upstreams import UpstreamOptions, Upstreams
 from gateway.settings import Settings
 from tests.gateway.engines.peers import scripted_link
 from tests.support.scripted import chain, chained, paced
@@ -101,7 +102,7 @@ def test_a_long_step_does_not_fail_the_check_that_asks_for_weights(new_engine, n
 
 
 def test_an_idle_engine_whose_core_hangs_is_ejected(new_engine, monkeypatch):
-    monkeypatch.setattr("gateway.scheduling.pool._IDLE_INTERVAL", 0.1)
+    monkeypatch.setattr("gateway.serving.health._IDLE_INTERVAL", 0.1)
     engine = new_engine()
     engine.probe_timeout = 0.2
 
@@ -255,8 +256,11 @@ async def until(condition):
 @contextlib.asynccontextmanager
 async def following(url, **options):
     settings = Settings(upstream=url, **options)
-    pool = Pool(settings)
-    upstreams = Upstreams(settings, pool)
+    pool = Pool()
+    health = HealthChecks(
+        pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
+    )
+    upstreams = Upstreams(UpstreamOptions(settings.upstream), health)
     await upstreams.discover()
     running = asyncio.create_task(upstreams.run())
     try:

@@ -5,8 +5,8 @@ import pytest
 
 from detok import Tokenizer
 from gateway.scheduling.pool import Pool
-from gateway.serving.upstreams import Upstreams
-from gateway.settings import Settings
+from gateway.serving.health import HealthChecks
+from gateway.serving.upstreams import UpstreamOptions, Upstreams
 from tests.support.scripted import ScriptedVllm
 from tests.support.servers import eventually, free_port, tokenwire
 from tests.support.sse import generate, refusal
@@ -103,9 +103,9 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
 
     async def scenario():
         nonlocal answer
-        settings = Settings(upstream=f"dns+http://engines.test:{port}")
-        pool = Pool(settings)
-        upstreams = Upstreams(settings, pool)
+        pool = Pool()
+        health = HealthChecks(pool, health_timeout=5, stall_timeout=30)
+        upstreams = Upstreams(UpstreamOptions([f"dns+http://engines.test:{port}"]), health)
         answer = ["127.0.0.2"]
         await upstreams.discover()
         running = asyncio.create_task(upstreams.run())

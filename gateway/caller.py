@@ -1,0 +1,33 @@
+"""What the layers below HTTP may know of the client that they work for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+Hold = Callable[[int], None]
+"""Is told of bytes of memory that are about to be used, and raises to stop the work."""
+
+
+class Caller(Protocol):
+    """The client of one request."""
+
+    owner: str
+    """A digest of its API key, or "". It names the owner in logs and stores, and hides the key."""
+    arrived: float
+    """When the request came, by `time.monotonic`."""
+    work_size: int
+    """How much work its body is, in the unit of `run_sized`."""
+
+    @property
+    def traceparent(self) -> str | None: ...
+
+    def check_connected(self) -> None:
+        """Raise if the client has left."""
+
+    def hold(self, size: int) -> None:
+        """Count bytes against the memory budget until the request ends. Raises if it is full."""
+
+    def holding(self) -> AbstractContextManager[Hold]:
+        """Count bytes only until the block ends."""

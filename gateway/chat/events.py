@@ -1,0 +1,103 @@
+"""A reply as it streams: each part starts, grows and ends, and only then does the next one start.
+
+Parsers write these events, and protocols and the recorder of conversations read them. A collected
+reply is the same events, folded into a message.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from io import StringIO
+from typing import Literal
+
+import msgspec
+
+from gateway.chat.messages import Message, Part, Reasoning, Text, ToolCall
+
+PartKind = Literal["text", "reasoning", "call"]
+
+
+class PartStart(msgspec.Struct, gc=False):
+    """A new part. A call has its id and name from the start, and its arguments follow."""
+
+    kind: PartKind
+    call_id: str = ""
+    name: str = ""
+
+
+class PartDelta(msgspec.Struct, gc=False):
+    """More of the open part: of its text, or of a call's arguments."""
+
+    kind: PartKind
+    text: str
+
+
+class PartEnd(msgspec.Struct, gc=False):
+    """The open part is complete."""
+
+    kind: PartKind
+
+
+PartEvent = PartStart | PartDelta | PartEnd
+
+
+class EventWriter:
+    """Takes what a parser finds, and adds the starts and ends that belong around it."""
+
+    __slots__ = ("_events", "_open")
+
+    def __init__(self) -> None:
+        self._events: list[PartEvent] = []
+        self._open: PartKind | None = None
+
+    def add(self, kind: PartKind, text: str) -> None:
+        """Grow the open part if it is of this kind, and else start one."""
+        if kind != self._open:
+            self.start(PartStart(kind))
+        self._events.append(PartDelta(kind, text))
+
+    def start(self, start: PartStart) -> None:
+        self.end()
+        self._events.append(start)
+        self._open = start.kind
+
+    def end(self) -> None:
+        """End the open part, if there is one."""
+        if self._open is not None:
+            self._events.append(PartEnd(self._open))
+            self._open = None
+
+    def take(self) -> list[PartEvent]:
+        """The events since the last call."""
+        events, self._events = self._events, []
+        return events
+
+
+class MessageBuilder:
+    """Folds a reply's events into the message that they spell, with no object kept for a token."""
+
+    __slots__ = ("_parts", "_start", "_text")
+
+    def __init__(self) -> None:
+        self._parts: list[Part] = []
+        self._start = PartStart("text")
+        self._text = StringIO()
+
+    def add(self, events: Iterable[PartEvent]) -> None:
+        for event in events:
+            if isinstance(event, PartDelta):
+                self._text.write(event.text)
+            elif isinstance(event, PartStart):
+                self._start, self._text = event, StringIO()
+            else:
+                self._parts.append(_whole_part(self._start, self._text.getvalue()))
+
+    def message(self) -> Message:
+        """The parts that have ended."""
+        return Message("assistant", tuple(self._parts))
+
+
+def _whole_part(start: PartStart, text: str) -> Part:
+    if start.kind == "call":
+        return ToolCall(start.call_id, start.name, text)
+    return Reasoning(text) if start.kind == "reasoning" else Text(text)

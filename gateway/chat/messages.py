@@ -1,0 +1,155 @@
+"""The one model of a chat. Every protocol is translated into it, and nothing here knows of any.
+
+A message is a role and its parts, in order. A `ChatInput` is the messages and all else that
+decides the prompt and how the reply is read.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+from pydantic_core import from_json
+
+from gateway.engines.base import Grammar
+from gateway.errors import BadRequestError, quoted
+from gateway.json_limits import MAX_VALUES, count_values, too_many_values
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class Text(msgspec.Struct, frozen=True):
+    """What the message says."""
+
+    text: str
+
+
+class Reasoning(msgspec.Struct, frozen=True):
+    """What the model thought before it answered."""
+
+    text: str
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    """The model's request to run a tool."""
+
+    id: str | None
+    name: str
+    arguments: str | dict[str, Any]
+    """JSON text, or the object if a client sent that."""
+
+    def parsed_arguments(self) -> Any:
+        if not isinstance(self.arguments, str):
+            return self.arguments
+        try:
+            return from_json(self.arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError:
+            message = f"The arguments of the call to {quoted(self.name)} are not valid JSON."
+            raise BadRequestError(message, "messages") from None
+
+
+class ToolResult(msgspec.Struct, frozen=True):
+    """What a tool answered. A message has at most one."""
+
+    call_id: str
+    text: str
+
+
+Part = Text | Reasoning | ToolCall | ToolResult
+
+
+class Message(msgspec.Struct, frozen=True):
+    """One message. Its properties gather the parts of a kind, as chat templates want them."""
+
+    role: Role
+    parts: tuple[Part, ...]
+    name: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, (Text, ToolResult))])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Reasoning)])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def answered_call_id(self) -> str | None:
+        """The id of the call whose result this message holds."""
+        for part in self.parts:
+            if isinstance(part, ToolResult):
+                return part.call_id
+        return None
+
+
+class Tool(msgspec.Struct, frozen=True):
+    """A function that the model may call."""
+
+    name: str
+    parameters: dict[str, Any] | None
+    """The JSON schema of its arguments."""
+    definition: dict[str, Any]
+    """As chat templates take it, with the keys in the client's order, which shows in the prompt."""
+
+
+class NamedTool(msgspec.Struct, frozen=True):
+    """The choice that the reply be a call to this one tool."""
+
+    name: str
+
+
+class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
+    """All of a chat request that bears on its prompt, or on how its reply is read."""
+
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_calls: bool = True
+    answer_grammar: Grammar | None = None
+    """The shape that the answer must have, if it is to be JSON."""
+    reasoning_effort: str | None = None
+    variables: dict[str, Any] = {}
+    """Further variables for the chat template."""
+    opens_reply: bool = True
+    """Whether the prompt ends with the start of a new assistant message."""
+    continues_last_message: bool = False
+    """Leave the last message open, so that the model goes on with it."""
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def may_call(self) -> bool:
+        """Whether the model decides for itself to call a tool."""
+        return self.tool_choice == "auto" and bool(self.tools)
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a grammar shapes the reply from its first token."""
+        return self.forces_call or self.answer_grammar is not None
+
+    def check_arguments(self) -> None:
+        """Arguments are JSON inside strings, so the limit on a body's values has not seen them."""
+        texts = [
+            part.arguments
+            for message in self.messages
+            for part in message.parts
+            if isinstance(part, ToolCall) and isinstance(part.arguments, str)
+        ]
+        if sum(map(len, texts)) <= MAX_VALUES:
+            return
+        if sum(count_values(text.encode()).total for text in texts) > MAX_VALUES:
+            raise too_many_values("The arguments of all tool calls", "messages")
+
+
+def grammar_while_thinking() -> BadRequestError:
+    return BadRequestError(
+        "A response_format or forced tool call applies from the first token, "
+        "so it cannot be used while the model is thinking.",
+        "response_format",
+    )

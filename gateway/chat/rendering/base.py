@@ -1,0 +1,59 @@
+"""The seam between a chat and its prompt. A renderer does no I/O, and threads may share one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from detok import Tokenizer
+from gateway.chat.families import Family
+from gateway.chat.messages import ChatInput
+
+ENDING_LETTERS = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A rendered chat, or the part of one that follows a stored reply."""
+
+    ids: list[int]
+    ending: str
+    """Its last text, from which a parser learns whether the reply starts inside a thought."""
+
+    @classmethod
+    def of_ids(cls, ids: list[int], tokenizer: Tokenizer) -> Prompt:
+        """For a prompt that was never text."""
+        ending = tokenizer.decode(ids[-ENDING_LETTERS:], skip_special_tokens=False)
+        return cls(ids, ending[-ENDING_LETTERS:])
+
+
+@dataclass(frozen=True, slots=True)
+class RendererSetup:
+    """All that a renderer is made from."""
+
+    tokenizer: Tokenizer
+    templates: dict[str, str]
+    family: Family
+    reply_markers: Collection[str]
+    """The tokens that mark reasoning and calls, which an assistant's history may keep."""
+
+
+class CannotExtendError(Exception):
+    """The message says why, in words that fit a header."""
+
+
+class Renderer(Protocol):
+    """Makes prompts in which no user's text can open or close a turn."""
+
+    eos_ids: frozenset[int]
+    """The ids with which the model ends a reply, or stops for a tool's result."""
+
+    def render(self, chat: ChatInput) -> Prompt:
+        """The whole prompt."""
+
+    def extend(self, chat: ChatInput, known: int, last_id: int) -> Prompt:
+        """Only what follows the first `known` messages, or raise `CannotExtendError`.
+
+        The last of those is a reply that the model sampled, up to and including `last_id`.
+        """

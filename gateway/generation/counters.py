@@ -1,0 +1,29 @@
+"""What is counted about generations. It is plain arithmetic, which only a scrape reads."""
+
+from __future__ import annotations
+
+BOUNDS = (
+    *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075),
+    *(0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0),
+)
+
+
+class Histogram:
+    """Seconds. The step loop adds to these two fields itself, to save a call for each token."""
+
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.total = 0.0
+
+
+class Counters:
+    """Totals since the process started. Nothing but the metrics depends on them."""
+
+    def __init__(self) -> None:
+        self.first_token = Histogram()
+        self.token_gap = Histogram()
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.failovers = dict.fromkeys(("resubmitted", "moved", "replayed", "failed"), 0)

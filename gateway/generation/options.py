@@ -1,0 +1,59 @@
+"""What a request asks of generation, in no protocol's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gateway.engines.base import Grammar
+from gateway.errors import BadRequestError
+from schemas.limits import MAX_SCHEMA_BYTES
+
+ANY_JSON_OBJECT: Grammar = {"json_object": True}
+
+
+class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
+    """Each value is within its own limits. The planner checks them against the model."""
+
+    model: str | None = None
+    n: int = 1
+    max_tokens: int | None = None
+    """0 only scores the prompt. None takes the model's default."""
+    min_tokens: int = 0
+    sampler: dict[str, float] = {}
+    """Those of `CONFIGURABLE` that the request sets. The model's config gives the others."""
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    grammar: Grammar | None = None
+
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    more_eos_ids: frozenset[int] = frozenset()
+    """Ids that end this output as the model's EOS does, such as a chat's end of turn."""
+
+    wants_text: bool = True
+    skip_special_tokens: bool = True
+    visible_special_ids: frozenset[int] = frozenset()
+    """Special ids that stay in the text, because a reply parser must see them."""
+    logprobs: int | None = None
+    """Score each sampled id, and this many of the likeliest."""
+    prompt_logprobs: int | None = None
+
+    resume_from: Sequence[int] = ()
+    """Output ids that the client already has."""
+    cache_salt: str | None = None
+    priority: int = 0
+    traceparent: str | None = None
+    affinity: str | None = None
+    """Requests with the same value go to the same engine."""
+
+
+def schema_grammar(schema: dict[str, Any], param: str) -> Grammar:
+    """`param` names the request's field in an error."""
+    text = msgspec.json.encode(schema)
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise BadRequestError(f"The JSON schema is over {MAX_SCHEMA_BYTES} bytes.", param)
+    return {"json": text.decode()}

@@ -1,0 +1,231 @@
+"""The engine's end of the link that `gateway.engines.link` describes."""
+
+from __future__ import annotations
+
+import asyncio
+from array import array
+from collections import deque
+from typing import Any, NamedTuple
+
+import msgspec
+from fastapi import WebSocket
+from msgspec.structs import asdict
+
+from gateway.engines.base import (
+    Delta,
+    EngineRequest,
+    Failure,
+    Fault,
+    Listener,
+    PackedScores,
+)
+from gateway.engines.link_messages import (
+    PACKED_SCORES,
+    BadCommand,
+    Step,
+    read_commands,
+)
+from gateway.errors import ApiError, BadRequestError
+from gateway.generation.failover import FailoverRequest
+from gateway.generation.job import Job
+from gateway.http.bodies import validate
+from gateway.http.exchange import Exchange
+from gateway.pacing import take_turn
+from gateway.protocols.common import decode_sampler
+from gateway.serving.models import ServedModel
+from schemas.link import LinkRequest
+
+_WATCH_SECONDS = 0.1
+_DELTAS_PER_MESSAGE = 512
+_FREE_BYTES = 1 << 20  # Not counted, so that a full budget never stops a link that keeps up.
+_BUDGET_SHARE = 4  # One link's unsent steps may take the budget divided by this.
+_MESSAGE_OVERHEAD = 64
+_BYTES_PER_PROMPT_ID = 12
+_MAX_UNPACKED_SCORES = 1 << 15
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _Running(NamedTuple):
+    request: FailoverRequest
+    held_bytes: int
+
+
+class Link:
+    """Runs one gateway's requests, and sends it their steps."""
+
+    def __init__(self, exchange: Exchange, socket: WebSocket, model: ServedModel) -> None:
+        self._exchange = exchange
+        self._model = model
+        self._runtime = model.runtime
+        self._owner = exchange.owner
+        self._socket = socket
+        self._reads_packed = PACKED_SCORES in socket.query_params
+        self._running: dict[str, _Running] = {}
+        """By the gateway's id for a request."""
+        self._step: list[Delta] = []
+        self._has_step = asyncio.Event()
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._held_bytes = 0
+        """The part of `_unsent_bytes` that the budget knows of."""
+        self._stuck_seconds = 0.0
+
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            for request_id in list(self._running):
+                self._end(request_id)
+            self._exchange.budget.give_back(self._owner, self._held_bytes)
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _read(self) -> None:
+        while True:
+            await self._obey(await self._socket.receive_bytes())
+            await take_turn()
+
+    async def _obey(self, message: bytes) -> None:
+        context_length = self._model.info.context_length
+        async for command in read_commands(message, context_length):
+            self._end(command if isinstance(command, str) else command.id)
+            if isinstance(command, BadCommand):
+                self._refuse(command.id, BadRequestError(command.reason))
+            elif isinstance(command, EngineRequest):
+                try:
+                    self._submit(command.id, await self._plan(command))
+                except ApiError as error:
+                    self._refuse(command.id, error)
+
+    async def _write(self) -> None:
+        """A slow gateway holds up only this task."""
+        while True:
+            await self._has_step.wait()
+            self._has_step.clear()
+            self._pack()
+            while self._unsent:
+                await self._socket.send_bytes(self._unsent[0])
+                self._unsent_bytes -= len(self._unsent.popleft()) + _MESSAGE_OVERHEAD
+                self._stuck_seconds = 0.0
+                if self._unsent:
+                    await asyncio.sleep(0)
+
+    async def _watch(self) -> None:
+        """Return when the link should end: its gateway is too far behind, or a drain is done."""
+        admission, timeout = self._runtime.admission, self._exchange.limits.reader_timeout
+        while self._running or self._step or self._unsent or not admission.draining:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self._unsent:  # What piles up behind a slow gateway is kept as bytes, and counted.
+                self._pack()
+                self._stuck_seconds += _WATCH_SECONDS  # Not by the clock, which counts our lag.
+            if not self._hold_unsent() or self._stuck_seconds > timeout:
+                self._exchange.outcome = "slow_reader"
+                self._exchange.connection.transport.abort()
+                return
+
+    def _pack(self) -> None:
+        deltas, self._step = self._step, []
+        self._runtime.counters.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
+        version = self._model.pool.weight_version
+        for start in range(0, len(deltas), _DELTAS_PER_MESSAGE):
+            message = _encode(Step(version, deltas[start : start + _DELTAS_PER_MESSAGE]))
+            self._unsent.append(message)
+            self._unsent_bytes += len(message) + _MESSAGE_OVERHEAD
+
+    def _hold_unsent(self, more: int = 0) -> bool:
+        """Bring the budget up to date. False if it has no room."""
+        budget = self._exchange.budget
+        wanted = max(0, self._unsent_bytes + more - _FREE_BYTES)
+        if wanted > budget.capacity // _BUDGET_SHARE:
+            return False
+        if wanted <= self._held_bytes:
+            budget.give_back(self._owner, self._held_bytes - wanted)
+        else:
+            try:
+                budget.take(self._owner, wanted - self._held_bytes, self._held_bytes)
+            except ApiError:
+                return False
+        self._held_bytes = wanted
+        return True
+
+    def _submit(self, their_id: str, job: Job) -> None:
+        """Deltas pass through as they are. Text, stops and failover are the other gateway's."""
+        budget, admission = self._exchange.budget, self._runtime.admission
+        (request,) = job.requests
+        grammar = request.sampling.structured_outputs or {}
+        size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + len(grammar.get("json") or "")
+        budget.take(self._owner, size)
+        try:
+            admission.admit(self._owner, job)
+        except ApiError:
+            budget.give_back(self._owner, size)
+            raise
+        submitted = FailoverRequest(self._model.pool, request, array("I"), None, 0, set())
+        self._running[their_id] = _Running(submitted, size)
+
+        def listener(delta: Delta, now: float) -> None:
+            delta.request_id = their_id
+            if not self._step:
+                self._has_step.set()
+            self._step.append(delta)
+            if delta.finish_reason or delta.failure:
+                if delta.failure and delta.failure.fault is Fault.LOCAL:  # Ours, not the gateway's.
+                    delta.failure = Failure(Fault.UNAVAILABLE, delta.failure.message)
+                self._end(their_id)
+
+        wants_scores = request.sampling.prompt_logprobs is not None
+        try:
+            submitted.open(self._minding_scores(listener) if wants_scores else listener)
+        except ApiError:
+            self._end(their_id)
+            raise
+
+    def _minding_scores(self, listener: Listener) -> Listener:
+        """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
+
+        def on_delta(delta: Delta, now: float) -> None:
+            scores = delta.prompt_scores
+            if isinstance(scores, PackedScores):
+                if not self._hold_unsent(len(scores.ids) + len(scores.logprobs)):
+                    message = "The engine has no memory to spare for this prompt's scores."
+                    delta = Delta("", [], failure=Failure(Fault.UNAVAILABLE, message))
+                elif not self._reads_packed:
+                    delta.prompt_scores = list(scores)
+            listener(delta, now)
+            if scores:
+                self._pack()
+
+        return on_delta
+
+    async def _plan(self, request: EngineRequest) -> Job:
+        """Hold a request to the same schema and the same model checks as one that came by HTTP."""
+        prompt, sampling = request.prompt, request.sampling
+        biases = sampling.logit_bias or {}
+        values: dict[str, Any] = asdict(request) | asdict(sampling)
+        del values["sampling"], values["prompt"]
+        values["model"] = values.pop("adapter")
+        values["logit_bias"] = {str(i): bias for i, bias in biases.items()}
+        await take_turn()
+        options = decode_sampler(validate(LinkRequest, values))
+        options.logprobs, options.prompt_logprobs = sampling.logprobs, sampling.prompt_logprobs
+        options.grammar, options.traceparent = sampling.structured_outputs, request.traceparent
+        job = self._model.plan(options, [prompt], self._exchange, given_as_ids=True)
+        if not self._reads_packed and job.prompt_score_count > _MAX_UNPACKED_SCORES:
+            message = f"A prompt may have at most {_MAX_UNPACKED_SCORES} scores on this link."
+            raise BadRequestError(message)
+        await take_turn()
+        return job
+
+    def _refuse(self, their_id: str, error: ApiError) -> None:
+        fault = Fault.REFUSED if error.status in (400, 404) else Fault.UNAVAILABLE
+        self._step.append(Delta(their_id, [], failure=Failure(fault, error.message)))
+        self._has_step.set()
+
+    def _end(self, their_id: str) -> None:
+        if running := self._running.pop(their_id, None):
+            running.request.close()
+            self._runtime.admission.release(self._owner, 1)
+            self._exchange.budget.give_back(self._owner, running.held_bytes)

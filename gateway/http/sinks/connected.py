@@ -1,0 +1,85 @@
+"""What the streamed and the collected reply share: each lives as long as its connection."""
+
+from __future__ import annotations
+
+import asyncio
+
+from gateway.errors import ApiError, disconnected
+from gateway.generation.backlog import Backlog
+from gateway.generation.generation import Generation
+from gateway.generation.job import TokenFastPath, Update
+from gateway.http.exchange import Exchange
+from gateway.http.watching import WatchConnection
+from gateway.serving.encoding import Answer
+
+# Estimates of memory, for the budget.
+_BYTES_PER_WAITING_ID = 16
+_BYTES_PER_WAITING_SCORE = 14
+
+
+class ConnectedReply:
+    """Ties a generation's life to its client's connection."""
+
+    __slots__ = (
+        "_backlog",
+        "_commit",
+        "_encoder",
+        "_ended",
+        "_exchange",
+        "_generation",
+        "_headers",
+        "_most_waiting",
+        "_writer",
+    )
+
+    def __init__(self, exchange: Exchange, generation: Generation, answer: Answer) -> None:
+        self._exchange = exchange
+        self._headers = answer.headers
+        self._writer = exchange.connection.writer
+        self._generation = generation
+        self._encoder = answer.encoder
+        self._commit = answer.commit
+        self._backlog = Backlog()
+        self._most_waiting = 0
+        """The most ids that the backlog has had, all of which the budget has counted."""
+        self._ended: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """Start the generation, and return once the reply has been sent."""
+        generation = self._generation
+        with WatchConnection(self._exchange, self._abort):
+            await generation.start(self)
+            try:
+                await self._respond()
+            finally:
+                self._abort()
+                self._exchange.usage = generation.usage()
+                generation.dispose()
+
+    async def _respond(self) -> None:
+        raise NotImplementedError
+
+    def update(self, update: Update) -> TokenFastPath | None:
+        self._backlog.add(update)
+        return None
+
+    def close(self, error: ApiError | None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error)
+
+    def tick(self, now: float) -> None:
+        try:
+            self._count_backlog()
+        except ApiError as error:
+            self._generation.end(error)
+
+    def _abort(self) -> None:
+        if not self._generation.has_ended:
+            self._generation.end(disconnected())
+
+    def _count_backlog(self) -> None:
+        if self._backlog and (more := self._backlog.count_ids() - self._most_waiting) > 0:
+            self._most_waiting += more
+            width = self._generation.job.requests[0].sampling.logprobs
+            scores = 0 if width is None else width + 1
+            self._exchange.hold(more * (_BYTES_PER_WAITING_ID + _BYTES_PER_WAITING_SCORE * scores))

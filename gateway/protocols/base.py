@@ -1,0 +1,37 @@
+"""What a protocol consists of: a decoder, which also names the encoder, and an error shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from gateway.errors import ApiError
+from gateway.serving.chat_turn import ChatTurn
+from gateway.serving.completion import Completion
+
+Body = TypeVar("Body", bound=BaseModel)
+Decoded = TypeVar("Decoded", ChatTurn, Completion)
+
+ErrorShape = Callable[[ApiError], dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WireProtocol(Generic[Body, Decoded]):
+    """One generating route. A chat protocol is also served under `/conversations/{id}`."""
+
+    path: str
+    request_schema: type[Body]
+    decode: Callable[[Body], Decoded]
+    """Raises a `BadRequestError` for fields that do not go together."""
+    error_shape: ErrorShape
+    """For every error on this path, also one from before the body is read."""
+
+    # For the OpenAPI document.
+    name: str
+    tag: str
+    description: str
+    reply_schema: type[BaseModel]
+    reply_description: str

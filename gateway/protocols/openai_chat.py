@@ -1,0 +1,165 @@
+"""OpenAI's `POST /v1/chat/completions`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.chat.events import PartDelta, PartEvent, PartStart
+from gateway.chat.messages import Message, NamedTool
+from gateway.engines.base import TokenInfo
+from gateway.errors import BadRequestError
+from gateway.generation.job import Update, Usage
+from gateway.protocols.base import WireProtocol
+from gateway.protocols.common import decode_options, error_body
+from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder
+from gateway.protocols.openai_messages import decode_chat
+from gateway.serving.chat_turn import ChatTurn
+from gateway.serving.encoding import ReplyContext
+from gateway.serving.json_text import to_json
+from schemas.openai import ChatCompletion, ChatRequest
+
+
+def decode(body: ChatRequest) -> ChatTurn:
+    options = decode_options(body)
+    options.max_tokens = body.max_completion_tokens or body.max_tokens
+    options.wants_text = "text" in body.fields
+    if _shows_logprobs(body):
+        options.logprobs = body.top_logprobs
+    elif body.top_logprobs:
+        raise BadRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    choice = body.tool_choice
+    chat = replace(
+        decode_chat(body.messages, body),
+        tool_choice=choice if isinstance(choice, str) else NamedTool(choice.function.name),
+        parallel_calls=body.parallel_tool_calls,
+        answer_grammar=options.grammar,
+        reasoning_effort=body.reasoning_effort,
+    )
+    return ChatTurn(chat, options, body.stream, partial(ChatCompletionEncoder, body))
+
+
+def _shows_logprobs(body: ChatRequest) -> bool:
+    return body.logprobs or "logprobs" in body.fields
+
+
+class ChatCompletionEncoder(OpenAIEncoder):
+    """Sends one chunk for a step, in which the parts of each kind are joined."""
+
+    ID_PREFIX = "chatcmpl"
+    CHUNK_OBJECT = "chat.completion.chunk"
+    COLLECTED_OBJECT = "chat.completion"
+
+    __slots__ = ("_calls", "_is_all_text", "_says_every_id", "_shows_logprobs")
+
+    def __init__(self, body: ChatRequest, context: ReplyContext) -> None:
+        super().__init__(body, context)
+        self._is_all_text = context.is_all_text
+        self._shows_logprobs = _shows_logprobs(body)
+        self._says_every_id = self._ids or self._bytes or self._shows_logprobs or not self._text
+        self._calls = [0] * body.n
+        """How many each choice has started."""
+
+    def event(self, update: Update, events: list[PartEvent]) -> bytes:
+        if self._is_all_text:  # The text may be the fast path's mark, which cannot be joined.
+            delta: dict[str, Any] = {"content": update.text if self._text else ""}
+        else:
+            delta = self._delta(update.index, events) if self._text else {}
+        opening = self._open(update.index) if self._unopened else b""
+        if not (self._says_every_id or update.finish_reason or any(delta.values())):
+            self._sent += len(update.token_ids)
+            return opening
+        return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
+
+    def choice(self, update: Update, message: Message) -> dict[str, Any]:
+        said: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
+        if self._text:
+            reasoning, calls = message.reasoning, message.tool_calls
+            said["content"] = message.text or (None if reasoning or calls else "")
+            if reasoning:
+                said["reasoning"] = said["reasoning_content"] = reasoning
+            if calls:
+                said["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+        return self._choice(update, "message", said)
+
+    def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
+        reply = super().collected(choices, usage)
+        if self._prompt_ids:
+            reply["prompt_token_ids"] = self._job.requests[0].prompt
+        return reply
+
+    def _open(self, index: int) -> bytes:
+        """The chunk with the role, before a choice's first."""
+        if not self._is_first(index):
+            return b""
+        more = b""
+        if self._prompt_ids:
+            more = b',"prompt_token_ids":%b' % to_json(self._job.requests[0].prompt)
+        delta = {"role": "assistant", "content": ""}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._chunk(choice, 0, more)
+
+    def _delta(self, index: int, events: list[PartEvent]) -> dict[str, Any]:
+        content = reasoning = ""
+        calls: list[dict[str, Any]] = []
+        for event in events:
+            if isinstance(event, PartDelta):
+                if event.kind == "text":
+                    content += event.text
+                elif event.kind == "reasoning":
+                    reasoning += event.text
+                else:
+                    if not calls:  # It started in an earlier chunk.
+                        calls = [{"index": self._calls[index] - 1, "function": {"arguments": ""}}]
+                    calls[-1]["function"]["arguments"] += event.text
+            elif event.kind == "call" and isinstance(event, PartStart):
+                calls.append({"index": self._calls[index]} | _call(event.call_id, event.name, ""))
+                self._calls[index] += 1
+        delta: dict[str, Any] = {"content": content} if content else {}
+        if reasoning:  # vLLM's name for it, and the one that DeepSeek's clients read.
+            delta["reasoning"] = delta["reasoning_content"] = reasoning
+        if calls:
+            delta["tool_calls"] = calls
+        return delta
+
+    def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:
+        choice = {
+            "index": update.index,
+            key: value,
+            "logprobs": None,
+            "finish_reason": update.finish_reason,
+        }
+        if self._shows_logprobs:
+            entries = map(self._entry, update.token_ids, update.infos or ())
+            content = self.long_values.list(entries, len(update.token_ids), self._values_per_id)
+            choice["logprobs"] = {"content": content, "refusal": None}
+        self._add_extras(choice, update)
+        return choice
+
+    def _entry(self, token_id: int, info: TokenInfo) -> dict[str, Any]:
+        entry = self._scored(token_id, info.logprob)
+        entry["top_logprobs"] = [self._scored(*alternative) for alternative in info.top]
+        return entry
+
+    def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.token_bytes(token_id)
+        return {"token": self._name(token_id, data), "logprob": logprob, "bytes": list(data)}
+
+
+def _call(call_id: str | None, name: str, arguments: object) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+PROTOCOL = WireProtocol(
+    path="/v1/chat/completions",
+    request_schema=ChatRequest,
+    decode=decode,
+    error_shape=error_body,
+    name="create_chat_completion",
+    tag="openai",
+    description="Answer a chat, with tools, reasoning and structured output.",
+    reply_schema=ChatCompletion,
+    reply_description=REPLY_DESCRIPTION,
+)

@@ -1,0 +1,129 @@
+"""One turn of a chat, on any protocol: render, plan, parse, record and encode."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.caller import Caller
+from gateway.chat.events import MessageBuilder, PartEvent
+from gateway.chat.messages import ChatInput
+from gateway.chat.parsing.base import ReplyReading
+from gateway.conversations.conversation import Conversation
+from gateway.conversations.recorder import Recorder
+from gateway.engines.base import Grammar
+from gateway.errors import ApiError
+from gateway.generation.job import Update, Usage
+from gateway.generation.options import GenerationOptions
+from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
+from gateway.serving.models import ServedModel
+from gateway.threads import run_sized
+
+
+@dataclass(slots=True)
+class ChatTurn:
+    """A chat request, as a protocol's decoder gives it."""
+
+    chat: ChatInput
+    options: GenerationOptions
+    stream: bool
+    make_encoder: Callable[[ReplyContext], ChatEncoder]
+
+
+async def run_chat_turn(
+    turn: ChatTurn,
+    model: ServedModel,
+    caller: Caller,
+    send: Callable[[Answer], Awaitable[None]],
+    conversation: Conversation | None = None,
+) -> None:
+    """Return once `send` has sent the reply.
+
+    With a conversation, the prompt extends a stored turn, and the reply is stored as the next.
+    """
+    chat, options, dialect = turn.chat, turn.options, model.require_dialect()
+    adapter = model.planner.adapter_for(options.model)
+
+    def check() -> Grammar | None:
+        chat.check_arguments()
+        return dialect.grammar(chat)
+
+    stored = None
+    with model.planner.refusing_long_text("messages"):
+        if conversation is None:
+            grammar, prompt = await run_sized(
+                caller.work_size, lambda: (check(), dialect.renderer.render(chat))
+            )
+        else:
+            grammar = await run_sized(caller.work_size, check)
+            stored = await conversation.open_turn(dialect, chat, adapter, options.n)
+            prompt = stored.prompt
+            options = replace(
+                options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
+            )
+
+    reading = dialect.reading(chat, prompt, options.skip_special_tokens)
+    options = replace(
+        options,
+        grammar=grammar,
+        more_eos_ids=dialect.renderer.eos_ids,
+        visible_special_ids=reading.visible_special_ids,
+    )
+    job = model.plan(options, [prompt.ids], caller, param="messages")
+    context = ReplyContext(job, model.tokenizer, options.model or model.name, reading.is_all_text)
+    recorder = stored.recorder if stored else None
+    reply = ParsedReply(turn.make_encoder(context), reading, options.n, recorder)
+    if stored is None:
+        await send(Answer(model, job, reply, turn.stream))
+        return
+    with stored.answering(stream=turn.stream) as headers:
+        await send(Answer(model, job, reply, turn.stream, headers, stored.commit))
+
+
+class ParsedReply:
+    """The `ReplyEncoder` of a chat. It parses each update, and shows the parts to the others."""
+
+    __slots__ = ("_encoder", "_has_called", "_parsers", "_recorder", "has_fast_path", "long_values")
+
+    def __init__(
+        self, encoder: ChatEncoder, reading: ReplyReading, choices: int, recorder: Recorder | None
+    ) -> None:
+        self._encoder = encoder
+        self._parsers = [reading.make_parser() for _ in range(choices)]
+        self._has_called = [False] * choices
+        self._recorder = recorder
+        self.has_fast_path = encoder.has_fast_path and reading.is_all_text
+        self.long_values = encoder.long_values
+
+    def event(self, update: Update) -> bytes:
+        return self._encoder.event(update, self._parse(update))
+
+    def ending(self, usage: Usage, error: ApiError | None) -> bytes:
+        return self._encoder.ending(usage, error)
+
+    def choice(self, update: Update) -> dict[str, Any]:
+        builder = MessageBuilder()
+        builder.add(self._parse(update))
+        return self._encoder.choice(update, builder.message())
+
+    def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
+        return self._encoder.collected(choices, usage)
+
+    def _parse(self, update: Update) -> list[PartEvent]:
+        index, reason = update.index, update.finish_reason
+        if reason is None:
+            events = self._parsers[index].feed(update.token_ids, update.text)
+        else:
+            is_whole = reason == "stop" and not isinstance(update.stop_reason, str)
+            events = self._parsers[index].finish(update.token_ids, update.text, is_whole=is_whole)
+        for event in events:
+            if event.kind == "call":
+                self._has_called[index] = True
+        if reason == "stop" and self._has_called[index]:
+            update.finish_reason = "tool_calls"
+        if self._recorder is not None:
+            self._recorder.observe(update, events)
+        return events

@@ -1,0 +1,57 @@
+"""A request that continues raw prompts, on any protocol: encode, plan, and choose the encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from detok import Tokenizer
+from gateway.caller import Caller
+from gateway.generation.options import GenerationOptions
+from gateway.pacing import take_turn
+from gateway.serving.encoding import Answer, ReplyContext, ReplyEncoder
+from gateway.serving.models import ServedModel
+from gateway.threads import run_sized
+
+
+@dataclass(slots=True, kw_only=True)
+class Completion:
+    """A request for prompts to be continued, as a protocol's decoder gives it."""
+
+    prompts: Sequence[str | list[int]]
+    """All text, or all ids."""
+    add_special_tokens: bool
+    options: GenerationOptions
+    make_encoder: Callable[[ReplyContext], ReplyEncoder]
+    stream: bool
+    is_resumable: bool = False
+    echo: bool = False
+    """The encoder needs the text of each prompt."""
+
+
+async def plan_completion(completion: Completion, model: ServedModel, caller: Caller) -> Answer:
+    options, given = completion.options, completion.prompts
+    prompts: list[list[int]] = []
+    for prompt in given:
+        if prompts:
+            await take_turn()  # Many short texts add up.
+        prompts.append(await model.planner.encode(prompt, completion.add_special_tokens))
+    job = model.plan(options, prompts, caller, given_as_ids=not isinstance(given[0], str))
+
+    echoes: list[str] = []
+    if completion.echo:
+        tokenizer, skip = model.tokenizer, options.skip_special_tokens
+        echoes = await run_sized(
+            caller.work_size // 4, lambda: [_text_of(prompt, tokenizer, skip) for prompt in given]
+        )
+        caller.hold(sum(map(len, echoes)))
+    context = ReplyContext(job, model.tokenizer, options.model or model.name, prompt_texts=echoes)
+    return Answer(model, job, completion.make_encoder(context), completion.stream)
+
+
+def _text_of(prompt: str | list[int], tokenizer: Tokenizer, skip_special_tokens: bool) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    # No flush: a character that the prompt leaves open comes with the output.
+    stream = tokenizer.stream(skip_special_tokens=skip_special_tokens)
+    return "".join([stream.push(token_id) for token_id in prompt])
