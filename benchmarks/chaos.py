@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.load import percentile, run_all, table
 from benchmarks.stacks import engine_env
 from benchmarks.texts import text
-from tests.support.servers import MODEL, eventually, tokenwire, vllm_serve
+from harness.servers import MODEL, eventually, tokenwire, vllm_serve
 
 STREAMS = 200
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "freeze": signal.SIGSTOP}

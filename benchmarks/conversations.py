@@ -15,7 +15,7 @@ from benchmarks import stacks
 from benchmarks.interfaces import CHAT, three_servers, user
 from benchmarks.load import run_all, table
 from benchmarks.texts import text
-from tests.support.servers import MODEL, tokenwire, vllm_serve
+from harness.servers import MODEL, tokenwire, vllm_serve
 
 RUNS, TURNS = 64, 16
 

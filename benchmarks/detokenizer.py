@@ -51,7 +51,7 @@ def main():
     from benchmarks.load import table
     from benchmarks.texts import KINDS, text
     from detok import Tokenizer
-    from tests.support.servers import MODEL
+    from harness.servers import MODEL
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", nargs="+", default=[MODEL])

@@ -17,8 +17,8 @@ import uvloop
 from benchmarks import stacks
 from benchmarks.load import percentile, run_all, table
 from benchmarks.texts import KINDS, text, tokenizer
-from tests.support.chats import TOOLS
-from tests.support.servers import MODEL
+from harness.servers import MODEL
+from harness.tools import TOOLS
 
 # The stand-in repeats the prompt, so the tools come last and the first message is what it says.
 TEMPLATE = """\

@@ -19,7 +19,7 @@ import uvloop
 from benchmarks import stacks
 from benchmarks.limit_cases import CASES, CONTEXT
 from benchmarks.load import Connection, table
-from tests.support.servers import eventually
+from harness.servers import eventually
 
 CASE_SECONDS = 120
 PROBE = b"GET /health/live HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n"

@@ -13,7 +13,7 @@ import uvloop
 from benchmarks.load import Connection, table
 from benchmarks.stacks import engine_env, smg, wait_until_serving
 from benchmarks.texts import text
-from tests.support.servers import MODEL, eventually, tokenwire, vllm_serve
+from harness.servers import MODEL, eventually, tokenwire, vllm_serve
 
 CHATS, AT_ONCE, TURNS = 96, 32, 8
 COUNTERS = (

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 from huggingface_hub import hf_hub_download
 
-from tests.support.servers import (
+from harness.servers import (
     BIN,
     MODEL,
     Process,

@@ -15,8 +15,8 @@ import uvloop
 from benchmarks.load import run_all, table
 from benchmarks.texts import text
 from detok import Tokenizer
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import tokenwire
+from harness.scripted import ScriptedVllm
+from harness.servers import tokenwire
 
 
 def measure(engine, python):

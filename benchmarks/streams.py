@@ -13,7 +13,7 @@ import uvloop
 from benchmarks import stacks
 from benchmarks.load import percentile, run_all, table
 from benchmarks.texts import text
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 
 STACKS = [
     *("tokenwire", "rust", "python", "tokenwire+tokenwire"),

@@ -9,7 +9,7 @@ from functools import cache
 from pydoc_data.topics import topics
 
 from detok import Tokenizer
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 
 KINDS = ("english", "code", "cjk")
 _random = random.Random(0)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 from detok import Tokenizer
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import MODEL, eventually, tokenwire
+from harness.scripted import ScriptedVllm
+from harness.servers import MODEL, eventually, tokenwire
 from tests.support.toy import make_toy_model
 
 pytest.register_assert_rewrite("tests.support.contract")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gateway.settings import Settings
-from tests.support.servers import BIN, ROOT
+from harness.servers import BIN, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(

@@ -8,6 +8,8 @@ import threading
 
 import pytest
 
+from harness.scripted import ERROR, HANG, ScriptedVllm, chain, chained, paced
+from harness.servers import eventually, tokenwire
 from tests.support.browser import (
     LAN_NAME,
     PHONE,
@@ -19,8 +21,6 @@ from tests.support.browser import (
     stream_back,
     wait_for,
 )
-from tests.support.scripted import ERROR, HANG, ScriptedVllm, chain, chained, paced
-from tests.support.servers import eventually, tokenwire
 
 pytestmark = pytest.mark.tools
 

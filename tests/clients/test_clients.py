@@ -8,8 +8,8 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from tests.support.scripted import CUT, ScriptedVllm
-from tests.support.servers import BIN, MODEL, QUIET, tokenwire
+from harness.scripted import CUT, ScriptedVllm
+from harness.servers import BIN, MODEL, QUIET, tokenwire
 
 pytestmark = pytest.mark.tools
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.servers import Process, eventually, free_port
+from harness.servers import Process, eventually, free_port
 
 CUSTOM_KINDS = {
     "ServiceMonitor": "monitoring.coreos.com",

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.scripted import chain, chained, paced
-from tests.support.servers import BIN, ROOT, Process, free_port, standin
+from harness.scripted import chain, chained, paced
+from harness.servers import BIN, ROOT, Process, free_port, standin
 from tests.support.sse import Streamed, generate, read_events, refusal
 
 pytestmark = pytest.mark.tools

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.scripted import chain
-from tests.support.servers import ROOT, Process, free_port
+from harness.scripted import chain
+from harness.servers import ROOT, Process, free_port
 from tests.support.sse import generate
 
 pytestmark = pytest.mark.tools

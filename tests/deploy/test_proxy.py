@@ -5,8 +5,8 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from tests.support.scripted import paced
-from tests.support.servers import Process, eventually, free_port
+from harness.scripted import paced
+from harness.servers import Process, eventually, free_port
 from tests.support.sse import read_events
 
 pytestmark = pytest.mark.tools

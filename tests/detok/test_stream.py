@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 
 BYTE_FALLBACK = "mistral"
 

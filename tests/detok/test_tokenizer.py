@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import detok
 from detok import Tokenizer, UnsupportedTokenizerError
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 
 SOURCES = [
     MODEL,

@@ -10,9 +10,9 @@ import pytest
 
 from gateway.engines.vllm import installed
 from gateway.errors import StartupError
+from harness.scripted import HANG, chain, chained, paced
+from harness.servers import eventually, tokenwire
 from tests.support.raw import GET, post, read_all, read_reply, send
-from tests.support.scripted import HANG, chain, chained, paced
-from tests.support.servers import eventually, tokenwire
 from tests.support.sse import Streamed, read_events, refusal
 
 

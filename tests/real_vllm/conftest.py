@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.servers import MODEL, QUIET, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, QUIET, standin, tokenwire, vllm_serve
 
 
 @pytest.fixture(scope="package", params=["in process", "link", "python", "rust"])

@@ -11,7 +11,7 @@ import pytest
 from gateway.engines.vllm import arguments
 from gateway.engines.vllm.core import Core
 from gateway.errors import StartupError
-from tests.support.servers import MODEL, free_port
+from harness.servers import MODEL, free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("vllm_here")]
 

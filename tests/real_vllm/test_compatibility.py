@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 from tests.support.sse import read_events
 
 pytestmark = pytest.mark.vllm

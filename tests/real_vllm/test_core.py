@@ -16,7 +16,7 @@ from gateway.engines.vllm.engine import VllmEngine
 from gateway.generation.failover import new_request_id
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
-from tests.support.servers import MODEL
+from harness.servers import MODEL
 
 pytestmark = pytest.mark.vllm
 

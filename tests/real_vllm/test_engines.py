@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
+from harness.servers import MODEL, eventually, standin, tokenwire, vllm_serve
 from tests.support.contract import EngineContract
-from tests.support.servers import MODEL, eventually, standin, tokenwire, vllm_serve
 from tests.support.sse import Streamed, generate, read_events, refusal
 
 pytestmark = pytest.mark.vllm

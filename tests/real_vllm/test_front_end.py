@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from tests.support.servers import MODEL, Process, eventually, free_port, standin, tokenwire
+from harness.servers import MODEL, Process, eventually, free_port, standin, tokenwire
 from tests.support.sse import Streamed, generate, read_events, refusal
 from tests.support.vllm_processes import are_gone, named
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from harness.servers import MODEL, eventually, standin, tokenwire, vllm_serve
 from tests.support.contract import EngineContract
-from tests.support.servers import MODEL, eventually, standin, tokenwire, vllm_serve
 from tests.support.sse import Streamed, generate, read_events
 from tests.support.vllm_processes import are_gone, named
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.servers import MODEL, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, standin, tokenwire, vllm_serve
 from tests.support.sse import generate
 
 pytestmark = pytest.mark.vllm

@@ -4,22 +4,9 @@ import pytest
 
 from gateway.chat.dialect import Dialect
 from gateway.protocols import openai_chat
+from harness.servers import MODEL
 from schemas.openai import ChatRequest
-from tests.support.servers import MODEL
 
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "find",
-            "description": "Find a place",
-            "parameters": {
-                "type": "object",
-                "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
-            },
-        },
-    }
-]
 FAMILIES = [
     "toy",
     "smollm2",

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.servers import MODEL, eventually
+from harness.servers import MODEL, eventually
 from tests.support.sse import generate, read_events, refusal
 
 PROMPT = "철수라는 is a name. Count: one, two, three,"

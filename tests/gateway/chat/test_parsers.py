@@ -12,7 +12,8 @@ from gateway.chat.events import MessageBuilder
 from gateway.chat.forced_calls import forced_call_grammar
 from gateway.chat.rendering.base import Prompt
 from gateway.chat.rendering.template import Context
-from tests.support.chats import TOOLS, chat_input, load_dialect, make_dialect
+from harness.tools import TOOLS
+from tests.support.chats import chat_input, load_dialect, make_dialect
 
 OSLO, ROME = {"city": "Oslo; 철", "days": 2}, {"city": "Rome"}
 REQUEST = chat_input(messages=[{"role": "user", "content": "?"}], tools=TOOLS)

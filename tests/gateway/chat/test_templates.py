@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tests.support.chats import FAMILIES, TEKKEN, TOOLS, chat_input, load_dialect, locate
+from harness.tools import TOOLS
+from tests.support.chats import FAMILIES, TEKKEN, chat_input, load_dialect, locate
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, TEKKEN])

@@ -16,8 +16,8 @@ from pathlib import Path
 import redis
 
 from detok import Tokenizer
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import ROOT, Process, free_port, redis_server
+from harness.scripted import ScriptedVllm
+from harness.servers import ROOT, Process, free_port, redis_server
 
 FOLDER = Path(__file__).parent / "stored"
 MODEL = FOLDER / "model"

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.scripted import CUT, HANG
+from harness.servers import eventually, redis_server
+from harness.tools import TOOLS
 from schemas.conversations import Conversation
 from tests.gateway.conversations.client import END, Client
-from tests.support.chats import TOOLS
-from tests.support.scripted import CUT, HANG
-from tests.support.servers import eventually, redis_server
 from tests.support.sse import refusal
 
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.scripted import ERROR
+from harness.servers import eventually
+from harness.tools import TOOLS
 from tests.gateway.conversations.client import END, Client, user
-from tests.support.chats import TOOLS
-from tests.support.scripted import ERROR
-from tests.support.servers import eventually
 from tests.support.sse import refusal, unread_stream
 
 CALLS = "".join(f'<tool_call>{{"name":"find","arguments":{{"n":{n}}}}}</tool_call>' for n in (1, 2))

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.chats import FAMILIES, TOOLS, load_dialect, locate
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import tokenwire
+from harness.scripted import ScriptedVllm
+from harness.servers import tokenwire
+from harness.tools import TOOLS
+from tests.support.chats import FAMILIES, load_dialect, locate
 
 HERMES = '<tool_call>\n{"name":"find","arguments":{"days":1.0,  "city":"철"}}\n</tool_call>'
 CALLS = {

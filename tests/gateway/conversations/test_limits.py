@@ -14,8 +14,8 @@ from gateway.conversations.recorder import SampledReply
 from gateway.conversations.stores import MAX_RECORDS, Seen, StoreLimits
 from gateway.conversations.turns import make_withdrawal
 from gateway.errors import ApiError, disconnected
+from harness.servers import eventually, redis_server
 from tests.gateway.conversations.client import END, Client
-from tests.support.servers import eventually, redis_server
 from tests.support.sse import refusal
 
 KEYS = ("--api-key", "ann", "--api-key", "bo")

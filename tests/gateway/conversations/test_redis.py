@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
+from harness.scripted import ScriptedVllm
+from harness.servers import eventually, free_port, redis_server, tokenwire
 from tests.gateway.conversations.client import END, Client, user
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import eventually, free_port, redis_server, tokenwire
 from tests.support.sse import refusal
 
 pytestmark = pytest.mark.tools

@@ -9,8 +9,8 @@ import json
 import pytest
 import redis
 
+from harness.servers import redis_server
 from tests.gateway.conversations.stored_runs import FOLDER, export, make_engine, play, start
-from tests.support.servers import redis_server
 
 
 @pytest.mark.parametrize("store", ["memory", pytest.param("redis", marks=pytest.mark.tools)])

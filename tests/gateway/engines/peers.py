@@ -14,7 +14,7 @@ from gateway.engines.link_messages import PATH, VERSION, Hello
 from gateway.engines.model_info import ModelInfo
 from gateway.engines.remote import Server, make_session
 from gateway.engines.vllm_http import VllmHttpEngine
-from tests.support.servers import free_port
+from harness.servers import free_port
 
 encode = msgspec.msgpack.encode
 

@@ -11,10 +11,10 @@ import uvloop
 from websockets.exceptions import ConnectionClosed
 
 from gateway.engines.base import Fault
+from harness.scripted import CUT, chain, chained, paced
+from harness.servers import eventually
 from tests.gateway.engines.peers import ask, encode, http_engine, ids_of, scripted_link
 from tests.gateway.engines.test_link import next_step, open_link, submit
-from tests.support.scripted import CUT, chain, chained, paced
-from tests.support.servers import eventually
 from tests.support.sse import generate
 
 ODD = [None, True, -1, 2**31, 2**63, -(2**63), 1.5, 1e308, math.nan, "", "x", "é" * 300, [], [[]], [-1], {}, {"a": {}}]  # fmt: skip

@@ -23,9 +23,9 @@ from gateway.server.assembly import Gateway
 from gateway.serving.health import HealthChecks
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
 from gateway.settings import Settings
+from harness.scripted import chain, chained, paced
+from harness.servers import eventually
 from tests.gateway.engines.peers import scripted_link
-from tests.support.scripted import chain, chained, paced
-from tests.support.servers import eventually
 from tests.support.sse import generate, refusal
 
 SHORT_WAITS = ("--health-timeout", "1", "--stall-timeout", "4")

@@ -26,6 +26,8 @@ from gateway.engines.base import (
     TokenInfo,
 )
 from gateway.engines.link_messages import Step
+from harness.scripted import HANG, ScriptedVllm, chain
+from harness.servers import eventually, tokenwire
 from tests.gateway.engines.peers import (
     ask,
     encode,
@@ -35,8 +37,6 @@ from tests.gateway.engines.peers import (
     short_passes,
 )
 from tests.gateway.engines.test_link import next_step, open_link, submit
-from tests.support.scripted import HANG, ScriptedVllm, chain
-from tests.support.servers import eventually, tokenwire
 from tests.support.sse import generate
 
 MILLION = 1_000_000

@@ -10,8 +10,8 @@ from websockets.sync.client import connect
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
 from gateway.engines.link_messages import VERSION, Hello, Step
-from tests.support.scripted import HANG, chain, chained, paced
-from tests.support.servers import eventually
+from harness.scripted import HANG, chain, chained, paced
+from harness.servers import eventually
 from tests.support.sse import generate, refusal
 
 

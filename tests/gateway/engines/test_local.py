@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from harness.servers import MODEL, eventually, tokenwire
 from tests.support.contract import EngineContract
-from tests.support.servers import MODEL, eventually, tokenwire
 from tests.support.sse import generate, refusal
 
 

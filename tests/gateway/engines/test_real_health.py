@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.servers import MODEL, ROOT, eventually, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, ROOT, eventually, standin, tokenwire, vllm_serve
 from tests.support.sse import generate
 
 pytestmark = pytest.mark.vllm

@@ -7,8 +7,8 @@ from detok import Tokenizer
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
-from tests.support.scripted import ScriptedVllm
-from tests.support.servers import eventually, free_port, tokenwire
+from harness.scripted import ScriptedVllm
+from harness.servers import eventually, free_port, tokenwire
 from tests.support.sse import generate, refusal
 from tests.support.toy import make_toy_model
 

@@ -4,8 +4,8 @@ import time
 import openai
 import pytest
 
-from tests.support.scripted import ABORT, CUT, ERROR, HANG, ScriptedVllm, chain, chained, paced
-from tests.support.servers import eventually, tokenwire
+from harness.scripted import ABORT, CUT, ERROR, HANG, ScriptedVllm, chain, chained, paced
+from harness.servers import eventually, tokenwire
 from tests.support.sse import generate, refusal
 
 EOS = 1

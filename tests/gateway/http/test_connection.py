@@ -12,9 +12,9 @@ import time
 import pytest
 
 from gateway.engines.link import VERSION
+from harness.scripted import HANG, chain, chained, paced
+from harness.servers import Process, eventually, free_port
 from tests.support.raw import GET, UPGRADE, memory_under, post, push, read_all, read_reply, send
-from tests.support.scripted import HANG, chain, chained, paced
-from tests.support.servers import Process, eventually, free_port
 from tests.support.sse import Streamed, generate, read_events
 
 LAST_GET = b"GET /health/live HTTP/1.1\r\nconnection: close\r\n\r\n"

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tests.support.scripted import chain, paced
-from tests.support.servers import eventually
+from harness.scripted import chain, paced
+from harness.servers import eventually
 from tests.support.sse import read_events, unread_stream
 
 PROMPTS = {

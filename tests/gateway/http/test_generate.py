@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
+from harness.scripted import CUT, ERROR, HANG, chain
+from harness.servers import eventually
 from schemas.native import GenerateReply
-from tests.support.scripted import CUT, ERROR, HANG, chain
-from tests.support.servers import eventually
 from tests.support.sse import generate, refusal
 
 EOS, END_OF_TURN = 1, 3

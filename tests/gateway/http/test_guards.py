@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from harness.scripted import HANG, ScriptedVllm, chain, paced
+from harness.servers import eventually, tokenwire
 from tests.support.raw import UPGRADE, push, read_all, send
-from tests.support.scripted import HANG, ScriptedVllm, chain, paced
-from tests.support.servers import eventually, tokenwire
 from tests.support.sse import Streamed, generate, read_events, refusal, unread_stream
 
 ONE = {"prompt": [5], "max_tokens": 1}

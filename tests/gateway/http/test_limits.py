@@ -9,10 +9,10 @@ import pytest
 from pydantic import BaseModel
 
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
+from harness.scripted import HANG, ScriptedVllm, chain, paced
+from harness.servers import eventually, tokenwire
 from schemas import link, native, openai, tokenizer
 from schemas.common import Schema
-from tests.support.scripted import HANG, ScriptedVllm, chain, paced
-from tests.support.servers import eventually, tokenwire
 from tests.support.sse import generate, read_events, refusal
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

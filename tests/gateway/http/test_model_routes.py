@@ -1,5 +1,5 @@
+from harness.servers import eventually
 from schemas.tokenizer import TokenizerInfo
-from tests.support.servers import eventually
 from tests.support.sse import generate, refusal
 
 

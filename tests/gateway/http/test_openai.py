@@ -5,8 +5,8 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from harness.scripted import CUT, chain
 from schemas.openai import ChatCompletion, Completion
-from tests.support.scripted import CUT, chain
 from tests.support.sse import read_events, refusal
 
 EOS, END_OF_TURN = 1, 3

@@ -4,9 +4,9 @@ from itertools import islice
 
 import pytest
 
+from harness.scripted import HANG, chain, chained, paced
+from harness.servers import eventually, free_port
 from tests.support.raw import memory_under, read_reply, send
-from tests.support.scripted import HANG, chain, chained, paced
-from tests.support.servers import eventually, free_port
 from tests.support.sse import Streamed, read_events, refusal
 
 BODY = {"prompt": [5], "max_tokens": 30, "resumable": True}

@@ -7,7 +7,7 @@ import zlib
 
 from aiohttp import web
 
-from tests.support.servers import free_port
+from harness.servers import free_port
 
 CUT = "cut"  # The connection is dropped.
 ABORT = "abort"  # What the Python front end does on SIGTERM.
