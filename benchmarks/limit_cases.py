@@ -108,6 +108,9 @@ CASES = [
     Case("Ids past the context", lambda s: post(GENERATE, prompt=ids(s * MAX_TOKEN_IDS), **ONE)),
     Case("Full bodies, 100 at once", lambda s: post(
         COMPLETIONS, prompt="Hi", user=repeat("a", BODY), **ONE), copies=100),
+    Case("Batches of long texts, 20 at once", lambda s: post(
+        COMPLETIONS, prompt=[repeat("a1 ", 190_000)] * 80 + [repeat("a1 ", 300_000)], **ONE),
+        copies=20),
     Case("Full context, `n` 128", lambda s: post(
         GENERATE, prompt=ids(s * (CONTEXT - 2)), n=128, **ONE)),
     Case("Special ids, `n` 128", lambda s: post(

@@ -16,7 +16,8 @@ MAX_VALUES = 100_000
 MAX_DIGITS = 400
 
 _SLICE_BYTES = 1 << 18
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789eE", b"000000000..")
+"""It also makes an exponent look like a fraction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +29,11 @@ class ValueCount:
 
 def count_values(text: bytes | bytearray) -> ValueCount:
     """Exact for valid JSON, but that an empty array or object counts twice in the total.
+    A fraction or an exponent adds two, as such a number is slow to write into a prompt.
 
     Raises for a number that is too long, since the time to parse one grows with its square.
     """
-    quotes = containers = separators = 0
+    quotes = containers = separators = fractions = 0
     escape = digits = b""
     for start in range(0, len(text), _SLICE_BYTES):
         piece = escape + text[start : start + _SLICE_BYTES]
@@ -42,10 +44,12 @@ def count_values(text: bytes | bytearray) -> ValueCount:
         quotes += len(runs) - 1
         containers += outside_strings.count(b"[") + outside_strings.count(b"{")
         separators += outside_strings.count(b",") + outside_strings.count(b":")
-        digits = digits[-MAX_DIGITS:] + outside_strings.translate(_DIGITS_AS_ZEROS)
+        zeroed = outside_strings.translate(_DIGITS_AS_ZEROS)
+        fractions += (digits[-1:] + zeroed).count(b"0.")
+        digits = digits[-MAX_DIGITS:] + zeroed
         if b"0" * (MAX_DIGITS + 1) in digits:
             raise BadRequestError(f"A number may have at most {MAX_DIGITS} digits.")
-    return ValueCount(1 + containers + separators, containers + quotes // 2)
+    return ValueCount(1 + containers + separators + 2 * fractions, containers + quotes // 2)
 
 
 def too_many_values(where: str, param: str | None = None) -> BadRequestError:

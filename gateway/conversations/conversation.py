@@ -87,7 +87,7 @@ class RecordedTurn:
 
     async def commit(self) -> None:
         conversation, turn = self._conversation, self._turn
-        size = len(turn.prompt.ids) // 16 + self.recorder.work_size() + 64 * self._choices
+        size = len(turn.prompt.ids) // 16 + self.recorder.count_ids() + 64 * self._choices
         records = await run_sized(size, lambda: turn.records(self.recorder.replies()))
         await conversation.conversations.commit(
             conversation.name, turn, self._seen, records, conversation.caller.check_connected

@@ -57,6 +57,11 @@ class Planner:
         message = f"The model {quoted(model)} is not served here. Available: {served}."
         return ApiError(404, "model_not_found", message, "model")
 
+    def check_choices(self, count: int) -> None:
+        if count > self._max_choices:
+            message = f"A request may have at most {self._max_choices} choices: prompts times n."
+            raise BadRequestError(message, "n")
+
     def check_letters(self, letters: int, param: str) -> None:
         """Refuse a text that cannot fit whatever its tokens are, before paying to encode it."""
         if letters > self._info.context_length * self._tokenizer.longest_token_bytes:
@@ -94,9 +99,7 @@ class Planner:
         param: str = "prompt",
     ) -> Job:
         """Ids that a client gave are checked. `param` names the prompts' field in an error."""
-        if len(prompts) * options.n > self._max_choices:
-            message = f"A request may have at most {self._max_choices} choices: prompts times n."
-            raise BadRequestError(message, "n")
+        self.check_choices(len(prompts) * options.n)
         eos_ids = frozenset[int]() if options.ignore_eos else self.eos_ids | options.more_eos_ids
         job = Job(
             requests=[],

@@ -77,7 +77,7 @@ class CompletionEncoder(OpenAIEncoder):
             choice["prompt_token_ids"] = prompt
         echo = self._echoes[index // request.n] if request.echo else ""
         if self._text:
-            choice["text"] = echo + update.text
+            choice["text"] = self.long_values.joined(echo, update.text)
         if update.infos is None:
             return
         stream = self._tokenizer.stream(prompt, skip_special_tokens=request.skip_special_tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -76,17 +77,27 @@ async def run_chat_turn(
     context = ReplyContext(job, model.tokenizer, options.model or model.name, reading.is_all_text)
     recorder = stored.recorder if stored else None
     reply = ParsedReply(turn.make_encoder(context), reading, options.n, recorder)
+    answer = Answer(model, job, reply, turn.stream, gather=reply.gather)
     if stored is None:
-        await send(Answer(model, job, reply, turn.stream))
+        await send(answer)
         return
     with stored.answering(stream=turn.stream) as headers:
-        await send(Answer(model, job, reply, turn.stream, headers, stored.commit))
+        answer.headers, answer.commit = headers, stored.commit
+        await send(answer)
 
 
 class ParsedReply:
     """The `ReplyEncoder` of a chat. It parses each update, and shows the parts to the others."""
 
-    __slots__ = ("_encoder", "_has_called", "_parsers", "_recorder", "has_fast_path", "long_values")
+    __slots__ = (
+        "_encoder",
+        "_has_called",
+        "_messages",
+        "_parsers",
+        "_recorder",
+        "has_fast_path",
+        "long_values",
+    )
 
     def __init__(
         self, encoder: ChatEncoder, reading: ReplyReading, choices: int, recorder: Recorder | None
@@ -94,6 +105,8 @@ class ParsedReply:
         self._encoder = encoder
         self._parsers = [reading.make_parser() for _ in range(choices)]
         self._has_called = [False] * choices
+        self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
+        """Only for a collected reply."""
         self._recorder = recorder
         self.has_fast_path = encoder.has_fast_path and reading.is_all_text
         self.long_values = encoder.long_values
@@ -104,10 +117,12 @@ class ParsedReply:
     def ending(self, usage: Usage, error: ApiError | None) -> bytes:
         return self._encoder.ending(usage, error)
 
+    def gather(self, update: Update) -> None:
+        self._messages[update.index].add(self._parse(update))
+
     def choice(self, update: Update) -> dict[str, Any]:
-        builder = MessageBuilder()
-        builder.add(self._parse(update))
-        return self._encoder.choice(update, builder.message())
+        self._name_the_finish(update)
+        return self._encoder.choice(update, self._messages.pop(update.index).message())
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
         return self._encoder.collected(choices, usage)
@@ -122,8 +137,12 @@ class ParsedReply:
         for event in events:
             if event.kind == "call":
                 self._has_called[index] = True
-        if reason == "stop" and self._has_called[index]:
-            update.finish_reason = "tool_calls"
+        if reason:
+            self._name_the_finish(update)
         if self._recorder is not None:
             self._recorder.observe(update, events)
         return events
+
+    def _name_the_finish(self, update: Update) -> None:
+        if update.finish_reason == "stop" and self._has_called[update.index]:
+            update.finish_reason = "tool_calls"

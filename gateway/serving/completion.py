@@ -13,6 +13,8 @@ from gateway.serving.encoding import Answer, ReplyContext, ReplyEncoder
 from gateway.serving.models import ServedModel
 from gateway.threads import run_sized
 
+_BYTES_PER_ID = 8
+
 
 @dataclass(slots=True, kw_only=True)
 class Completion:
@@ -31,11 +33,14 @@ class Completion:
 
 async def plan_completion(completion: Completion, model: ServedModel, caller: Caller) -> Answer:
     options, given = completion.options, completion.prompts
-    prompts: list[list[int]] = []
-    for prompt in given:
-        if prompts:
-            await take_turn()  # Many short texts add up.
-        prompts.append(await model.planner.encode(prompt, completion.add_special_tokens))
+    model.planner.check_choices(len(given) * options.n)
+    prompts = [await model.planner.encode(given[0], completion.add_special_tokens)]
+    if len(given) > 1:
+        with caller.holding() as hold:  # Once the job is planned, it is counted as a whole.
+            for prompt in given[1:]:
+                hold(_BYTES_PER_ID * len(prompts[-1]))
+                await take_turn()  # Many short texts add up.
+                prompts.append(await model.planner.encode(prompt, completion.add_special_tokens))
     job = model.plan(options, prompts, caller, given_as_ids=not isinstance(given[0], str))
 
     echoes: list[str] = []

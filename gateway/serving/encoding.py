@@ -83,3 +83,5 @@ class Answer:
     headers: Mapping[str, str] = field(default_factory=dict)
     commit: Callable[[], Awaitable[None]] | None = None
     """Runs after the generation succeeds, and before the client can know that it did."""
+    gather: Callable[[Update], None] | None = None
+    """Is shown the whole output of a collected reply, a slice at a time, before all else."""

@@ -8,7 +8,7 @@ while the bytes are sent.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from msgspec import Raw
@@ -42,6 +42,13 @@ class LongValues:
     def one_by_one(self, items: Iterable[Any]) -> Any:
         """A mark for a list whose every item may be large."""
         return self._mark(_list_pieces(iter(items), 1))
+
+    def joined(self, long: str, more: str) -> Any:
+        """`long + more`, or a mark for it."""
+        if len(long) <= PIECE_BYTES:
+            return long + more
+        parts = (long[start : start + PIECE_BYTES] for start in range(0, len(long), PIECE_BYTES))
+        return self.text(chain(parts, [more]))
 
     def text(self, parts: Iterable[str]) -> Any:
         """A mark for the string that `parts` join to."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from gateway.http.send_json import send_json
 from gateway.http.sinks.connected import ConnectedReply
 from gateway.pacing import take_turn
@@ -15,15 +13,16 @@ class CollectedReply(ConnectedReply):
     async def _respond(self) -> None:
         if error := await self._ended:
             raise error
-        encoder, count = self._encoder, len(self._backlog)
-        choices: Iterable[object] = map(encoder.choice, self._backlog.take())
-        if self._commit:  # What is committed is what the format has made of every choice.
-            made = []
-            for choice in choices:
-                made.append(choice)
+        answer, count = self._answer, len(self._backlog)
+        if answer.gather:
+            for update in self._backlog.slices():
                 await take_turn()
-            choices = made
-            await self._commit()
+                self._exchange.check_connected()
+                answer.gather(update)
+        if answer.commit:
+            await answer.commit()
+        encoder = answer.encoder
+        choices = map(encoder.choice, self._backlog.take())
         listed = list(choices) if count == 1 else encoder.long_values.one_by_one(choices)
         reply = encoder.collected(listed, self._generation.usage())
-        await send_json(self._exchange, reply, encoder.long_values, self._headers)
+        await send_json(self._exchange, reply, encoder.long_values, answer.headers)

@@ -21,20 +21,20 @@ class ConnectedReply:
     """Ties a generation's life to its client's connection."""
 
     __slots__ = (
+        "_answer",
         "_backlog",
         "_commit",
         "_encoder",
         "_ended",
         "_exchange",
         "_generation",
-        "_headers",
         "_most_waiting",
         "_writer",
     )
 
     def __init__(self, exchange: Exchange, generation: Generation, answer: Answer) -> None:
         self._exchange = exchange
-        self._headers = answer.headers
+        self._answer = answer
         self._writer = exchange.connection.writer
         self._generation = generation
         self._encoder = answer.encoder

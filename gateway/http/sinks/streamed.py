@@ -88,7 +88,7 @@ class StreamedReply(ConnectedReply):
     async def _respond(self) -> None:
         exchange = self._exchange
         await self._gate.wait()
-        await start_stream(exchange, self._headers)
+        await start_stream(exchange, self._answer.headers)
         early, self._early = self._early or [], None
         await self._write(map(self._event, early))
         await self._catch_up()
@@ -145,17 +145,19 @@ class StreamedReply(ConnectedReply):
             self._has_news.set_result(None)
 
     async def _catch_up(self) -> None:
-        """Write all that is waiting, with one event for each choice."""
+        """Write all that is waiting, in a few large events."""
         if event := self._large_event:
             self._large_event = b""
             await self._write([event])
         while self._backlog:
             await self._exchange.add(self._take_unwritten())
-            await self._write(map(self._event, self._backlog.take()))
+            await self._write(map(self._event, self._backlog.take_slices()))
 
     async def _write(self, events: Iterable[bytes]) -> None:
         """Send events at the client's pace. The last few bytes stay in `_unwritten`."""
-        for event in events:
+        for number, event in enumerate(events):
+            if number:
+                await take_turn()
             for piece in self._encoder.long_values.fill_in(event):
                 self._unwritten += piece
                 if len(self._unwritten) >= _WRITE_BYTES:

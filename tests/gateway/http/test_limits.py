@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
 from harness.scripted import HANG, ScriptedVllm, chain, paced
 from harness.servers import eventually, tokenwire
+from harness.tools import TOOLS
 from schemas import link, native, openai, tokenizer
 from schemas.common import Schema
 from tests.support.sse import generate, read_events, refusal
@@ -68,6 +69,7 @@ TOO_MUCH = {
     "arguments": (CHAT, lambda: {"messages": calls(20, json.dumps({"a": [1] * 10_000}))}, "arguments of all tool calls"),
     "arguments to tokenize": ("/tokenize", lambda: {"messages": calls(1, json.dumps([1] * 200_000))}, "arguments of all"),
     "a schema's numbers": ("/v1/generate", lambda: {"prompt": [5], "response_format": schema({"enum": [0.5] * 200_000})}, "JSON values"),
+    "a tool's fractions": (CHAT, lambda: {"messages": HI, "chat_template_kwargs": {"x": [1.5e-300] * 25_000}}, "JSON values"),
     "choices": (COMPLETIONS, lambda: {"prompt": ["a"] * 60, "n": 128}, "2048 choices"),
     "prompts times n": (COMPLETIONS, lambda: {"prompt": [[2] * 40_000] * 10, "n": 128}, "prompt tokens times n"),
     "schema times n": (COMPLETIONS, lambda: {"prompt": ["a"] * 2, "n": 128, "response_format": schema({"title": "x" * 10**6})}, "schema's bytes"),
@@ -148,6 +150,35 @@ def test_a_long_scored_echo_is_the_same_streamed_and_collected(wide, toy):
         assert "".join(part["text"] for part in parts) == choice["text"]
         assert {len(column) for column in choice["logprobs"].values()} == {len(prompt) + 300}
         assert choice["logprobs"]["text_offset"][len(prompt)] == len("Hello 철 ") * 1500
+
+
+def test_a_long_echo_comes_back_whole(wide, toy):
+    text = 'Hello 철 "🫠"' * 10_000
+    wide.engine.script = toy.encode("Hello", add_special_tokens=False)
+    reply = wide.http.post(COMPLETIONS, json={"prompt": text, "echo": True, "max_tokens": 1})
+    assert reply.json()["choices"][0]["text"] == text + "Hello"
+
+
+def test_a_collected_turn_of_many_calls_is_parsed_and_stored_whole(new_engine, new_gateway, ids):
+    """It is read in slices, whose ends fall inside calls."""
+    engine = new_engine()
+    engine.context = 10**6
+    gateway = new_gateway([engine])
+    calls = (
+        f'<tool_call>{{"name":"find","arguments":{{"days":{i}}}}}</tool_call>' for i in range(300)
+    )
+    output = ids("".join(calls) + "<|im_end|>")
+    engine.script = [output[i : i + 7] for i in range(0, len(output), 7)]
+    body = {"messages": HI, "tools": TOOLS}
+    (choice,) = gateway.http.post(f"/conversations/many{CHAT}", json=body).json()["choices"]
+    arguments = [
+        json.loads(call["function"]["arguments"]) for call in choice["message"]["tool_calls"]
+    ]
+    assert (arguments, choice["finish_reason"]) == ([{"days": i} for i in range(300)], "tool_calls")
+    (branch,) = gateway.http.get("/conversations/many").json()["branches"]
+    (turn,) = branch["turns"]
+    assert (branch["token_ids"][turn["start"] :], turn["finish_reason"]) == (output, "tool_calls")
+    assert branch["logprobs"][turn["start"] :] == [-0.5] * len(output)
 
 
 def test_no_token_is_written_into_the_middle_of_a_large_event(wide, toy):
