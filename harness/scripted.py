@@ -34,9 +34,9 @@ def paced(steps, seconds):
 class ScriptedVllm:
     """`script` is a list of steps, or makes one from a request's body.
 
-    A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it is,
-    bytes to write as they are, or one of the words above. A script that is an int is a status to
-    refuse with, and one that is bytes is the whole body.
+    A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it
+    is, bytes to write as they are, or one of the words above. A script that is an int is a status
+    to refuse with, and one that is bytes is the whole body.
     """
 
     def __init__(self, folder, tokenizer, *, host="127.0.0.1", port=None, start=True):

@@ -1,9 +1,11 @@
 """Real server processes on loopback, for the tests and the benchmarks."""
 
+import atexit
 import contextlib
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from harness.forking import ForkedGateway
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIN = Path(sys.executable).parent
@@ -24,17 +28,26 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-_given_out = set()
+_claims = contextlib.ExitStack()
+atexit.register(_claims.close)
+_may_fork = False
+_TLS = ssl.create_default_context()  # httpx would load the certificates again for each client.
 
 
 def free_port():
-    """Below the ephemeral range, so that no client socket takes it while a server starts."""
-    for port in range(10000 + os.getpid() % 190 * 100, 32000):
-        if port not in _given_out:
-            _given_out.add(port)
-            with contextlib.suppress(OSError), socket.socket() as probe:
+    """Below the ephemeral range, so that no client socket takes it while a server starts.
+
+    We hold the UDP port of the same number until we exit. That keeps every other caller off it,
+    in any process, even while the server is down.
+    """
+    for port in range(10000 + os.getpid() % 100 * 100, 32000):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+            claim = on_failure.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
                 probe.bind(("127.0.0.1", port))
-                return port
+            _claims.enter_context(on_failure.pop_all())
+            return port
     raise OSError("No free port")
 
 
@@ -47,11 +60,13 @@ def eventually(condition, timeout=10, interval=0.02):
 
 
 class Process:
+    """A server that a command starts. Leaving its `with` block kills it and its children."""
+
     def __init__(self, command, port, env=None, host="127.0.0.1"):
         self.port = port
         self.url = f"http://{host}:{port}"
         self.metrics_url = f"{self.url}/metrics"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=_TLS)
         self._command = list(map(str, command))
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENWIRE_")}
         self._env = inherited | QUIET | (env or {})
@@ -130,16 +145,41 @@ class Process:
         )
 
 
-def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=sys.executable):
-    """A gateway that has keys also gets a metrics port, so that `Process.metric` can read it."""
-    port = port or free_port()
-    command = [python, "-m", "gateway", "serve", "--host", host, "--port", port]
+class ForkedProcess(Process):
+    """A gateway that is forked. Its command is what follows `tokenwire`."""
+
+    def start(self):
+        self.process = ForkedGateway(self._command, self._env, self._output.name)
+        return self
+
+
+def allow_forking():
+    """For tests. A benchmark must measure a gateway that started as a user's does."""
+    global _may_fork
+    _may_fork = True
+
+
+def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
+    """A gateway that has keys also gets a metrics port, so that `Process.metric` can read it.
+
+    After `allow_forking`, one that only has upstreams is forked, unless `python` is given or `env`
+    has a variable that a library might read at import.
+    """
+    port, env = port or free_port(), env or {}
+    command = ["serve", "--host", host, "--port", port]
     options = {"--api-key", "--api-key-file", "--admin-key"}
     variables = {"TOKENWIRE_API_KEY", "TOKENWIRE_API_KEY_FILE", "TOKENWIRE_ADMIN_KEY"}
-    if not (options & set(arguments) or variables & set(env or ())):
-        return Process([*command, *arguments], port, env, host)
-    metrics_port = free_port()
-    server = Process([*command, "--metrics-port", metrics_port, *arguments], port, env, host)
+    metrics_port = port
+    if options & set(arguments) or variables & set(env):
+        metrics_port = free_port()
+        command += ["--metrics-port", metrics_port]
+    command += arguments
+    has_upstreams = "--upstream" in arguments or "TOKENWIRE_UPSTREAM" in env
+    has_only_settings = all(name.startswith("TOKENWIRE_") for name in env)
+    if _may_fork and has_upstreams and has_only_settings and not python:
+        server = ForkedProcess(command, port, env, host)
+    else:
+        server = Process([python or sys.executable, "-m", "gateway", *command], port, env, host)
     server.metrics_url = f"http://{host}:{metrics_port}/metrics"
     return server
 

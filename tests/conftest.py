@@ -9,12 +9,13 @@ from hypothesis import settings
 
 from detok import Tokenizer
 from harness.scripted import ScriptedVllm
-from harness.servers import MODEL, eventually, tokenwire
+from harness.servers import MODEL, allow_forking, eventually, tokenwire
 from tests.support.toy import make_toy_model
 
 pytest.register_assert_rewrite("tests.support.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+allow_forking()
 
 
 @pytest.fixture(scope="session")

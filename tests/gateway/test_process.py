@@ -24,7 +24,7 @@ def run(*arguments):
 def test_open_streams_finish_after_sigterm(new_engine, new_gateway):
     engine = new_engine()
     engine.script = lambda body: paced(chained(body), 0.05)
-    gateway = new_gateway([engine])
+    gateway = new_gateway([engine], python=sys.executable)  # Not forked, so it exits as a user's.
     body = {"prompt": [5], "max_tokens": 20}
     with gateway.http.stream("POST", "/v1/generate", json=body) as response:
         events = read_events(response)
