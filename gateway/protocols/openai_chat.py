@@ -52,13 +52,14 @@ class ChatCompletionEncoder(OpenAIEncoder):
     CHUNK_OBJECT = "chat.completion.chunk"
     COLLECTED_OBJECT = "chat.completion"
 
-    __slots__ = ("_calls", "_is_all_text", "_says_every_id", "_shows_logprobs")
+    __slots__ = ("_calls", "_has_extras", "_is_all_text", "_says_every_id", "_shows_logprobs")
 
     def __init__(self, body: ChatRequest, context: ReplyContext) -> None:
         super().__init__(body, context)
         self._is_all_text = context.is_all_text
         self._shows_logprobs = _shows_logprobs(body)
-        self._says_every_id = self._ids or self._bytes or self._shows_logprobs or not self._text
+        self._has_extras = self._ids or self._bytes
+        self._says_every_id = self._has_extras or self._shows_logprobs or not self._text
         self._calls = [0] * body.n
         """How many each choice has started."""
 
@@ -135,7 +136,8 @@ class ChatCompletionEncoder(OpenAIEncoder):
             entries = map(self._entry, update.token_ids, update.infos or ())
             content = self.long_values.list(entries, len(update.token_ids), self._values_per_id)
             choice["logprobs"] = {"content": content, "refusal": None}
-        self._add_extras(choice, update)
+        if self._has_extras or update.finish_reason:
+            self._add_extras(choice, update)
         return choice
 
     def _entry(self, token_id: int, info: TokenInfo) -> dict[str, Any]:

@@ -91,7 +91,6 @@ class ParsedReply:
 
     __slots__ = (
         "_encoder",
-        "_has_called",
         "_messages",
         "_parsers",
         "_recorder",
@@ -104,7 +103,6 @@ class ParsedReply:
     ) -> None:
         self._encoder = encoder
         self._parsers = [reading.make_parser() for _ in range(choices)]
-        self._has_called = [False] * choices
         self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
         """Only for a collected reply."""
         self._recorder = recorder
@@ -112,6 +110,9 @@ class ParsedReply:
         self.long_values = encoder.long_values
 
     def event(self, update: Update) -> bytes:
+        if update.finish_reason is None and self._recorder is None:  # Saves most tokens a call.
+            events = self._parsers[update.index].feed(update.token_ids, update.text)
+            return self._encoder.event(update, events)
         return self._encoder.event(update, self._parse(update))
 
     def ending(self, usage: Usage, error: ApiError | None) -> bytes:
@@ -134,15 +135,11 @@ class ParsedReply:
         else:
             is_whole = reason == "stop" and not isinstance(update.stop_reason, str)
             events = self._parsers[index].finish(update.token_ids, update.text, is_whole=is_whole)
-        for event in events:
-            if event.kind == "call":
-                self._has_called[index] = True
-        if reason:
             self._name_the_finish(update)
         if self._recorder is not None:
             self._recorder.observe(update, events)
         return events
 
     def _name_the_finish(self, update: Update) -> None:
-        if update.finish_reason == "stop" and self._has_called[update.index]:
+        if update.finish_reason == "stop" and self._parsers[update.index].has_called:
             update.finish_reason = "tool_calls"

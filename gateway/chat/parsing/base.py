@@ -21,6 +21,10 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 class ReplyParser(Protocol):
     """Reads one choice's reply, a step at a time. It never raises, whatever the model writes."""
 
+    @property
+    def has_called(self) -> bool:
+        """Whether the reply so far has a tool call."""
+
     def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
         """Take a step's ids and the text that became certain with them."""
 

@@ -70,6 +70,7 @@ class DelimitedParser:
         skipped: Sequence[str],
     ) -> None:
         """`opened` is the delimiter with which the prompt leaves the reply inside a region."""
+        self.has_called = False
         self._is_plain_text = delimiters.is_plain_text
         self._parser = ResponseParser(delimiters.template, prefix="")
         self._read_calls = read_calls
@@ -157,3 +158,4 @@ class DelimitedParser:
             self._calls_left -= len(calls)
         for call in calls:
             call.write_to(self._events)
+            self.has_called = True

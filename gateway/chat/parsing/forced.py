@@ -13,6 +13,7 @@ class ForcedCallParser:
     """The reply is the arguments of the function `name`, or with no name a list of calls."""
 
     def __init__(self, name: str | None) -> None:
+        self.has_called = False
         self._name = name
         self._texts: list[str] = []
 
@@ -34,4 +35,5 @@ class ForcedCallParser:
                 events.end()
         for call in calls:
             call.write_to(events)
+            self.has_called = True
         return events.take()

@@ -16,6 +16,8 @@ class PlainParser:
 
     __slots__ = ("_has_started",)
 
+    has_called = False
+
     def __init__(self) -> None:
         self._has_started = False
 
