@@ -72,7 +72,7 @@ Stops = Annotated[
 
 
 class Schema(BaseModel):
-    """An unknown field is an error, and null means absent."""
+    """The base of every part of a request. An unknown field is an error, and null means absent."""
 
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -91,6 +91,8 @@ class Schema(BaseModel):
 
 
 class JsonSchema(Schema):
+    """A JSON schema that the output must follow."""
+
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
@@ -99,6 +101,8 @@ class JsonSchema(Schema):
 
 
 class ResponseFormat(Schema):
+    """Whether the output is free text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -154,6 +158,8 @@ class SamplerFields(Schema):
 
 
 class GenerationFields(SamplerFields):
+    """The fields that every generating route takes."""
+
     n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] = 1
     stop: Stops = Field(default_factory=list)
     """Strings that end the output. They are left out of its text."""
@@ -162,12 +168,16 @@ class GenerationFields(SamplerFields):
 
 
 class Usage(BaseModel):
+    """How many tokens the request used. `completion_tokens` is the sum over all choices."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
 class ErrorDetail(BaseModel):
+    """What went wrong. `code` is for programs, and `param` names the field at fault, if any."""
+
     message: str
     type: str
     param: str | None
@@ -175,4 +185,6 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
+    """The body of an error reply, and the data of an error event in a stream."""
+
     error: ErrorDetail

@@ -1,4 +1,4 @@
-"""`GET /conversations/{id}`."""
+"""The reply of `GET /conversations/{id}`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from schemas.common import FinishReason
 
 
 class TurnSpan(BaseModel, extra="forbid", use_attribute_docstrings=True):
+    """Where one reply lies in its branch, and why it ended."""
+
     start: int
     """`token_ids[start:end]` is what the model sampled in this turn."""
     end: int
@@ -15,6 +17,11 @@ class TurnSpan(BaseModel, extra="forbid", use_attribute_docstrings=True):
 
 
 class Branch(BaseModel, extra="forbid", use_attribute_docstrings=True):
+    """One path through a conversation, as a training sample.
+
+    `token_ids`, `mask` and `logprobs` have one entry for each token.
+    """
+
     token_ids: list[int]
     mask: list[int]
     """1 where the model sampled the id, else 0."""
@@ -24,4 +31,6 @@ class Branch(BaseModel, extra="forbid", use_attribute_docstrings=True):
 
 
 class Conversation(BaseModel, extra="forbid"):
+    """A stored conversation. It has one branch for each reply that no later turn follows."""
+
     branches: list[Branch]

@@ -13,15 +13,19 @@ TRACEPARENT = r"^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 
 
 class SchemaGrammar(Schema):
+    """The output must follow this JSON schema, which is given as text."""
+
     text: Annotated[str, Field(alias="json", max_length=MAX_SCHEMA_BYTES)]
 
 
 class ObjectGrammar(Schema):
+    """The output must be a JSON object, of any shape."""
+
     json_object: Literal[True]
 
 
 class LinkRequest(SamplerFields):
-    """All but the prompt, whose ids are checked as they are decoded."""
+    """A request on the link, without its prompt, whose ids are checked as they are decoded."""
 
     id: Annotated[str, Field(max_length=128)]
     stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = Field(default_factory=list)

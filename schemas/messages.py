@@ -21,13 +21,15 @@ MAX_MESSAGES = 2048  # Some templates take time that grows with the square of th
 MAX_TOOLS = 1024
 
 
-class Echoed(Schema):
-    """Clients append replies to their history with fields of their own, which change nothing."""
+class LenientSchema(Schema):
+    """Ignores unknown fields, as clients add their own to the replies that they send back."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class TextPart(Echoed):
+class TextPart(LenientSchema):
+    """One piece of a message's content. The pieces are joined by a newline."""
+
     type: Literal["text"]
     text: str
 
@@ -41,18 +43,24 @@ class TextPart(Echoed):
         return value
 
 
-class FunctionCall(Echoed):
+class FunctionCall(LenientSchema):
+    """The function that an earlier reply called, with its arguments as JSON text or an object."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(Echoed):
+class ToolCall(LenientSchema):
+    """A tool call in an earlier reply. A `tool` message answers it by its `id`."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(Echoed):
+class Message(LenientSchema):
+    """One message of the chat so far. Unknown fields are ignored."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         Annotated[str, Tag("<text>")]
@@ -74,14 +82,18 @@ class Message(Echoed):
         raise ValueError("Not supported; only text and tool_calls are")
 
 
-class Function(Echoed):
+class Function(LenientSchema):
+    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
+
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Echoed):
+class Tool(LenientSchema):
+    """A tool that is offered to the model. Functions are the only kind."""
+
     type: Literal["function"]
     function: Function
     _sent: dict[str, Any] = PrivateAttr()
@@ -100,10 +112,14 @@ class Tool(Echoed):
 
 
 class FunctionName(Schema):
+    """The name of one of the request's `tools`."""
+
     name: str
 
 
 class NamedToolChoice(Schema):
+    """Makes the model call this one function."""
+
     type: Literal["function"]
     function: FunctionName
 

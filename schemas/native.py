@@ -1,4 +1,4 @@
-"""`POST /v1/generate`."""
+"""The request and the replies of `POST /v1/generate`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from schemas.common import (
 
 
 class GenerateRequest(GenerationFields):
+    """A prompt to continue, how to sample, and what to send back."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [
@@ -41,12 +43,14 @@ class GenerateRequest(GenerationFields):
 
 
 class Alternative(BaseModel):
+    """One of the likeliest tokens at a position, with its log probability."""
+
     token_id: int
     logprob: float
 
 
 class GenerateEvent(BaseModel, extra="forbid"):
-    """The data of one event, or one choice of a collected reply."""
+    """The data of one event of a stream, or one choice of a reply that is not streamed."""
 
     index: int
     token_ids: list[int] | None = None
@@ -59,6 +63,8 @@ class GenerateEvent(BaseModel, extra="forbid"):
 
 
 class GenerateReply(BaseModel, extra="forbid"):
+    """The whole reply, when `stream` is false."""
+
     id: str
     choices: list[GenerateEvent]
     usage: Usage

@@ -22,6 +22,8 @@ from schemas.messages import Messages, TemplateFields, ToolChoice
 
 
 class StreamOptions(Schema):
+    """Whether a stream reports its usage, and how often."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     """With `include_usage`, put the usage so far on every chunk."""
@@ -29,6 +31,8 @@ class StreamOptions(Schema):
 
 
 class OpenAIRequest(GenerationFields):
+    """The fields that completions and chat completions share."""
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -59,6 +63,8 @@ _Several = Field(max_length=MAX_PROMPTS, fail_fast=True)
 
 
 class CompletionRequest(OpenAIRequest):
+    """One or more prompts to continue, as text or as token ids. No chat template is applied."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 16}]}
     )
@@ -86,6 +92,8 @@ class CompletionRequest(OpenAIRequest):
 
 
 class ChatRequest(OpenAIRequest, TemplateFields):
+    """A chat to answer. The model's chat template makes the prompt from it."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]
@@ -115,6 +123,11 @@ class _Choice(BaseModel):
 
 
 class CompletionLogprobs(BaseModel):
+    """A choice's log probabilities. Each list has one entry for each token.
+
+    With `echo` they start with the prompt, whose first token has null for its probabilities.
+    """
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -122,12 +135,16 @@ class CompletionLogprobs(BaseModel):
 
 
 class CompletionChoice(_Choice):
+    """One continuation of one prompt."""
+
     text: str
     logprobs: CompletionLogprobs | None
     prompt_token_ids: list[int] | None = None
 
 
 class Completion(BaseModel):
+    """The whole reply to a completion request, when `stream` is false."""
+
     id: str
     object: Literal["text_completion"]
     created: int
@@ -137,32 +154,44 @@ class Completion(BaseModel):
 
 
 class ScoredToken(BaseModel):
+    """A token, with its log probability. Part of a character is named `bytes:` and its hex."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class ChatLogprob(ScoredToken):
+    """A token that was sampled, and the likeliest tokens at its position."""
+
     top_logprobs: list[ScoredToken]
 
 
 class ChatLogprobs(BaseModel):
+    """One entry for each sampled token, including those of reasoning and tool calls."""
+
     content: list[ChatLogprob]
     refusal: None
 
 
 class CalledFunction(BaseModel):
+    """The function that the model calls. `arguments` is JSON text."""
+
     name: str
     arguments: str
 
 
 class ReplyToolCall(BaseModel):
+    """A call for the client to run. Send its result in a `tool` message with this `id`."""
+
     id: str
     type: Literal["function"]
     function: CalledFunction
 
 
 class ReplyMessage(BaseModel):
+    """What the model said. `reasoning` and `reasoning_content` hold the same text."""
+
     role: Literal["assistant"]
     content: str | None
     refusal: None
@@ -172,11 +201,15 @@ class ReplyMessage(BaseModel):
 
 
 class ChatChoice(_Choice):
+    """One answer to the chat."""
+
     message: ReplyMessage
     logprobs: ChatLogprobs | None
 
 
 class ChatCompletion(BaseModel):
+    """The whole reply to a chat request, when `stream` is false."""
+
     id: str
     object: Literal["chat.completion"]
     created: int

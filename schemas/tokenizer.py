@@ -11,6 +11,8 @@ from schemas.messages import Messages, TemplateFields
 
 
 class TokenizeRequest(TemplateFields):
+    """A text in `prompt`, or a chat in `messages`, to turn into token ids."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "철수라는"}]})
 
     model: str | None = None
@@ -35,6 +37,8 @@ class TokenizeRequest(TemplateFields):
 
 
 class TokenizeReply(BaseModel):
+    """The token ids and their number. `max_model_len` is the model's context length."""
+
     count: int
     max_model_len: int
     tokens: list[int] | None = None
@@ -42,6 +46,8 @@ class TokenizeReply(BaseModel):
 
 
 class DetokenizeRequest(Schema):
+    """Token ids to turn into text."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [504, 3575, 282]}]})
 
     model: str | None = None
@@ -50,10 +56,14 @@ class DetokenizeRequest(Schema):
 
 
 class DetokenizeReply(BaseModel):
+    """The text of the ids."""
+
     prompt: str
 
 
 class TokenizerInfo(BaseModel):
+    """The tokenizer's named special tokens, its chat template and its size."""
+
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None
@@ -64,6 +74,8 @@ class TokenizerInfo(BaseModel):
 
 
 class ModelCard(BaseModel):
+    """A model or a LoRA adapter. Its `id` is what a request gives as `model`."""
+
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -75,5 +87,7 @@ class ModelCard(BaseModel):
 
 
 class ModelList(BaseModel):
+    """The models and LoRA adapters that are served."""
+
     object: Literal["list"] = "list"
     data: list[ModelCard]
