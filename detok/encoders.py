@@ -1,4 +1,7 @@
-"""Text to ids, by the fastest library that gives transformers' ids. Both release the GIL."""
+"""Turns text into the ids that transformers would give, with the fastest library that does.
+
+The two libraries are fastokens and tokenizers. Both release the GIL while they encode.
+"""
 
 from __future__ import annotations
 
@@ -45,13 +48,17 @@ class TextLimit:
 
 
 class Encoding(Protocol):
+    """An encoded text. Its length can be read without making the list of ids."""
+
     @property
     def ids(self) -> list[int]: ...
 
     def __len__(self) -> int: ...
 
 
-class Encoder(Protocol):
+class TextEncoder(Protocol):
+    """Turns text into ids. Each library has an adapter to this."""
+
     def encode(self, text: str, add_special_tokens: bool) -> Encoding: ...
 
     def encode_plain(self, text: str) -> list[int]:
@@ -59,7 +66,7 @@ class Encoder(Protocol):
 
 
 class _SharedIds:
-    """An encoding whose equal ids are one object, as the fast encoder's are: 8 bytes, not 40."""
+    """An encoding whose equal ids are one `int` object, so that each costs 8 bytes and not 40."""
 
     def __init__(self, encoding: Encoding, known: dict[int, int]) -> None:
         self._encoding = encoding
@@ -107,6 +114,8 @@ class ReferenceEncoder:
 
 
 class FastEncoder:
+    """The `fastokens` library, which is faster but does not load every tokenizer."""
+
     def __init__(self, definition: str) -> None:
         self._backend = fastokens.Tokenizer.from_json_str(definition)
         self._backend.enable_segment_cache(_SEGMENT_CACHE_BYTES)
@@ -120,13 +129,14 @@ class FastEncoder:
         return ids
 
 
-class GappedEncoder:
-    """For a vocabulary that lacks some bytes, as SmolLM2's lacks U+0004.
+class FallbackEncoder:
+    """Uses the reference encoder for a text that the fast one refuses.
 
-    The reference drops such a byte, where the fast encoder refuses the text.
+    It is for a vocabulary that lacks some bytes, as SmolLM2's lacks U+0004. The reference drops
+    such a byte, where the fast encoder raises.
     """
 
-    def __init__(self, fast: Encoder, reference: Encoder) -> None:
+    def __init__(self, fast: TextEncoder, reference: TextEncoder) -> None:
         self._fast = fast
         self._reference = reference
 
@@ -145,7 +155,7 @@ class GappedEncoder:
 
 def fastest_equal(
     reference: ReferenceEncoder, added: Sequence[str], has_every_byte: bool
-) -> Encoder:
+) -> TextEncoder:
     """The fast encoder if it loads this tokenizer and agrees on every probe, else the reference."""
     probes = [*PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in added[-300:])]
     try:
@@ -158,4 +168,4 @@ def fastest_equal(
             return reference
     except ValueError:
         return reference
-    return fast if has_every_byte else GappedEncoder(fast, reference)
+    return fast if has_every_byte else FallbackEncoder(fast, reference)

@@ -40,15 +40,19 @@ class StopMatcher:
         self._held = ""
         self.matched: str | None = None
 
-    def feed(self, text: str, armed: bool) -> str:
+    def feed(self, text: str, may_stop: bool) -> str:
         """Return the text that can no longer be part of a stop.
 
-        A stop that `text` completes counts only if `armed`.
+        A stop that `text` completes counts only if `may_stop`.
         """
         if not self._held and self._first_letters.isdisjoint(text):
             return text
         window = self._held + text
-        if armed and not self._last_letters.isdisjoint(text) and (end := self._first_end(window)):
+        if (
+            may_stop
+            and not self._last_letters.isdisjoint(text)
+            and (end := self._first_end(window))
+        ):
             self.matched = max(filter(window[:end].endswith, self._stops), key=len)
             self._held = ""
             return window[: end - len(self.matched)]

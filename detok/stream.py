@@ -14,19 +14,19 @@ from itertools import filterfalse
 from detok.stops import StopMatcher
 from detok.table import Shortcuts, View
 
-_NONE: Shortcuts = {}
+_NO_SHORTCUTS: Shortcuts = {}
 
 
 class Stream:
-    """Made by `Tokenizer.stream`."""
+    """Decodes one output, an id at a time. `Tokenizer.stream` makes one."""
 
     __slots__ = (
+        "_ids_before_stops",
         "_opening",
         "_pending",
         "_ready",
         "_shortcuts",
         "_stops",
-        "_unarmed",
         "_view",
         "stopped",
     )
@@ -40,9 +40,9 @@ class Stream:
         if view.table.opening and not _has_ordinary_token(view, prompt_ids):
             self._opening = view.table.opening
         self._stops = StopMatcher(stop) if stop else None
-        self._unarmed = min_tokens
+        self._ids_before_stops = min_tokens
         self._ready = view.unready
-        self._shortcuts = _NONE
+        self._shortcuts = _NO_SHORTCUTS
         self.stopped: str | None = None
         """The stop string that matched. Once it is set, the stream gives no more text."""
 
@@ -67,10 +67,10 @@ class Stream:
         if self.stopped is not None:
             return ""
         text, self._pending = self._pending.decode(errors="replace"), b""
-        self._shortcuts = _NONE
+        self._shortcuts = _NO_SHORTCUTS
         if self._stops is None:
             return text
-        text = self._stops.feed(text, self._unarmed < 0) + self._stops.flush()
+        text = self._stops.feed(text, self._ids_before_stops < 0) + self._stops.flush()
         self.stopped = self._stops.matched
         return text
 
@@ -95,10 +95,10 @@ class Stream:
             return text
         if self.stopped is not None:
             return ""
-        self._unarmed -= 1
+        self._ids_before_stops -= 1
         if token_id in view.kept and not stops.could_hold(text):
             return stops.flush() + text
-        text = stops.feed(text, self._unarmed < 0)
+        text = stops.feed(text, self._ids_before_stops < 0)
         self.stopped = stops.matched
         return text
 
@@ -109,10 +109,10 @@ class Stream:
         view, before = self._view, self._shortcuts
         self._ready = view.unready if self._pending else view.ready
         if view.room <= 0:
-            self._shortcuts = view.shortcuts.get(self._pending, _NONE)
+            self._shortcuts = view.shortcuts.get(self._pending, _NO_SHORTCUTS)
             return
         self._shortcuts = view.shortcuts.setdefault(self._pending, {})
-        if not stands_alone and before is not _NONE and token_id < len(view.ready):
+        if not stands_alone and before is not _NO_SHORTCUTS and token_id < len(view.ready):
             view.room -= 1
             before[token_id] = (text, self._pending, self._ready, self._shortcuts)
 

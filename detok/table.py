@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-Step = Mapping[str, Any]
+DecoderStep = Mapping[str, Any]
 Shortcuts = dict[int, tuple[str, bytes, list[str | None], "Shortcuts"]]
 """For an id: the text that it releases, and then a stream's `_pending`, `_ready`, `_shortcuts`."""
 
@@ -18,6 +18,8 @@ class UnsupportedTokenizerError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """The bytes of every id of one tokenizer, and which ids are special."""
+
     data: list[bytes]
     """The bytes of each id, anywhere but at the start of a text."""
     opening: Callable[[int], bytes] | None
@@ -27,7 +29,7 @@ class Table:
 
 @dataclass(slots=True)
 class View:
-    """A table as the streams that skip one set of ids read it."""
+    """A table with some special ids skipped, and the caches that all its streams share."""
 
     table: Table
     data: list[bytes]
@@ -74,7 +76,7 @@ class View:
 
 
 def build_table(
-    decoder: Step | None,
+    decoder: DecoderStep | None,
     vocabulary: Mapping[str, int],
     added: Mapping[int, str],
     special: Collection[int],
@@ -122,7 +124,7 @@ def build_table(
     return Table(data, opening, frozenset(special))
 
 
-def _flatten(decoder: Step | None) -> list[Step]:
+def _flatten(decoder: DecoderStep | None) -> list[DecoderStep]:
     if decoder is None:
         return []
     if decoder["type"] == "Sequence":
@@ -153,7 +155,7 @@ _WORD_PIECE_CLEANUP = [
 ]
 
 
-def _word_piece(piece: str, step: Step, *, first: bool) -> bytes:
+def _word_piece(piece: str, step: DecoderStep, *, first: bool) -> bytes:
     if not first:
         prefix = step["prefix"]
         piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
@@ -171,7 +173,7 @@ _SENTENCEPIECE_ORDER = re.compile(
 )
 
 
-def _is_sentencepiece(steps: list[Step]) -> bool:
+def _is_sentencepiece(steps: list[DecoderStep]) -> bool:
     order = "".join(f"{step['type']} " for step in steps)
     return bool(steps and _SENTENCEPIECE_ORDER.fullmatch(order)) and not any(
         (step["type"] == "Replace" and "String" not in step["pattern"])
@@ -181,13 +183,13 @@ def _is_sentencepiece(steps: list[Step]) -> bool:
     )
 
 
-def _replacement(step: Step) -> tuple[str, str]:
+def _replacement(step: DecoderStep) -> tuple[str, str]:
     if step["type"] == "Metaspace":
         return step["replacement"], " "
     return step["pattern"]["String"], step["content"]
 
 
-def _strips_space(step: Step) -> bool:
+def _strips_space(step: DecoderStep) -> bool:
     if step["type"] == "Metaspace":
         return bool(step["prepend_scheme"] != "never")
     return bool(step["type"] == "Strip" and step["start"])

@@ -1,3 +1,5 @@
+"""The package's entry point: it loads a tokenizer, encodes text and makes decoding streams."""
+
 from __future__ import annotations
 
 import json
@@ -5,7 +7,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from detok.encoders import Encoder, ReferenceEncoder, TextLimit, fastest_equal
+from detok.encoders import ReferenceEncoder, TextEncoder, TextLimit, fastest_equal
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError, View, build_table
 
@@ -51,7 +53,7 @@ class Tokenizer:
         self.byte_ids = {data[0]: i for i, data in enumerate(table.data) if len(data) == 1}
         """An id for each byte value that has a token to itself."""
         self._limit, self._slow_limit = TextLimit(), TextLimit()
-        self._encoder: Encoder = ReferenceEncoder(backend, self._slow_limit)
+        self._encoder: TextEncoder = ReferenceEncoder(backend, self._slow_limit)
         if speed_up:
             self.speed_up()
 

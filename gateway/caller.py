@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 Hold = Callable[[int], None]
-"""Is told of bytes of memory that are about to be used, and raises to stop the work."""
+"""Counts bytes against the memory budget before they are used. It raises to stop the work."""
 
 
 class Caller(Protocol):
-    """The client of one request."""
+    """The client of one request: who it is, whether it is still there, and its use of memory."""
 
     owner: str
     """A digest of its API key, or "". It names the owner in logs and stores, and hides the key."""

@@ -11,6 +11,11 @@ from __future__ import annotations
 
 
 class ApiError(Exception):
+    """A failure that a client is told of, with its HTTP status and a code for programs.
+
+    `param` names the request's field that is at fault, if one is.
+    """
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -20,22 +25,28 @@ class ApiError(Exception):
 
 
 class BadRequestError(ApiError):
+    """A 400: the request is at fault, and would fail again."""
+
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
         super().__init__(400, code, message, param)
 
 
 class EngineFailedError(ApiError):
+    """A 502: an engine failed, and the stream could not go on with another."""
+
     def __init__(self, message: str) -> None:
         super().__init__(502, "engine_failed", message)
 
 
 class UnavailableError(ApiError):
+    """A 503: the server cannot take the request now, and may later."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(503, code, message)
 
 
 class StartupError(Exception):
-    pass
+    """Ends the process with a message for the operator, and no traceback."""
 
 
 def internal_error() -> ApiError:
@@ -55,5 +66,5 @@ def draining() -> ApiError:
 
 
 def quoted(text: str) -> str:
-    """A client's word for a message, cut so that an error never echoes a body."""
+    """A client's text in quotes for an error message, cut so that no error echoes a whole body."""
     return repr(text if len(text) <= 64 else text[:64] + "...")

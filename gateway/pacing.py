@@ -1,7 +1,11 @@
 """Shares the event loop between requests, so that streams are served between their slices of work.
 
-All requests together get one short slice in each pass of the loop. Work that could be long calls
-`take_turn` between its pieces, and waits there once the slice is used up.
+All requests together get one short slice in each pass of the loop. A coroutine whose work could be
+long calls `take_turn` between its pieces, and waits there once the slice is used up.
+
+`gateway.http.step_queue` does the same for socket callbacks, which have no task and cannot await.
+The two keep separate shares, so that requests with long work cannot keep new requests from being
+read, and a flood of input cannot starve the requests that are under way.
 """
 
 from __future__ import annotations
@@ -14,6 +18,8 @@ _SLICE_SECONDS = 0.01
 
 
 class _Slice:
+    """The time that requests may use in the present pass of one event loop."""
+
     def __init__(self) -> None:
         self.ends: float | None = None
         """None until the first work of this pass of the loop."""

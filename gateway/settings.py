@@ -54,6 +54,8 @@ Urls = Annotated[list[Url], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
+    """The options, from the command line or the environment. A field's docstring is its help."""
+
     model_config = SettingsConfigDict(
         env_prefix="TOKENWIRE_",
         env_ignore_empty=True,

@@ -1,8 +1,9 @@
 """Runs long work in threads, where it delays neither the event loop nor shorter work.
 
-Work waits in a lane for its size, and API keys take turns in each lane. Size does not always tell
+Work waits in a queue for its size, and API keys take turns in each queue. Size does not always tell
 the time, as some chat templates are quadratic. So work that overruns while other work waits is
-stopped, and starts again in a lane of its own. Work whose caller is cancelled is stopped for good.
+stopped, and starts again in a queue for slow work. Work whose caller is cancelled is stopped for
+good.
 
 Stopping raises an exception inside the thread, as Ctrl-C does in a main thread. The work must
 therefore change nothing outside itself.
@@ -37,12 +38,12 @@ _PATIENCE_SECONDS = 0.25
 _PATIENCE_SECONDS_PER_BYTE = 2e-6
 
 # The encoder keeps a 16 MB cache for each thread that has used it, so their number must not follow
-# the machine's cores, as that of asyncio's own does. There is one for each place in a lane.
+# the machine's cores, as that of asyncio's own does. Five is the sum of the queues' widths.
 _threads = ThreadPoolExecutor(5, "text")
 
 
-class _Lane:
-    """Runs `width` pieces of work at once. No key has more than that many in its queue."""
+class _WorkQueue:
+    """Runs `width` pieces of work at once. Only that many of one key's compete for the places."""
 
     def __init__(self, width: int) -> None:
         self._width = width
@@ -51,7 +52,7 @@ class _Lane:
         self._by_owner = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(width))
 
     @property
-    def has_queue(self) -> bool:
+    def has_waiting_work(self) -> bool:
         return self._entered > self._width
 
     @asynccontextmanager
@@ -65,16 +66,18 @@ class _Lane:
 
 
 @lru_cache(1)
-def _lanes_of(loop: asyncio.AbstractEventLoop) -> tuple[_Lane, _Lane, _Lane, _Lane]:
+def _queues_of(
+    loop: asyncio.AbstractEventLoop,
+) -> tuple[_WorkQueue, _WorkQueue, _WorkQueue, _WorkQueue]:
     """For small, large and huge work, and for work that has overrun."""
-    return _Lane(1), _Lane(2), _Lane(1), _Lane(1)
+    return _WorkQueue(1), _WorkQueue(2), _WorkQueue(1), _WorkQueue(1)
 
 
 class _Stopped(BaseException):
     """Not an `Exception`, so that the work's own handlers let it through."""
 
 
-class _Run(Generic[T]):
+class _Attempt(Generic[T]):
     """One attempt at some work, in a thread."""
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -139,17 +142,17 @@ async def run_sized(size: int, work: Callable[[], T]) -> T:
     """Do a request's work, which takes about as long as encoding `size` bytes of text would."""
     if size <= ON_LOOP_BYTES:  # A thread would cost more than the work.
         return work()
-    small, large, huge, overrun = _lanes_of(asyncio.get_running_loop())
+    small, large, huge, overrun = _queues_of(asyncio.get_running_loop())
     first = small if size <= _SMALL_BYTES else large if size <= _HUGE_BYTES else huge
     patience = _PATIENCE_SECONDS + size * _PATIENCE_SECONDS_PER_BYTE
-    for lane in (first, overrun):
-        async with lane.enter():
-            run = _Run(work)
+    for queue in (first, overrun):
+        async with queue.enter():
+            run = _Attempt(work)
             try:
                 while not await run.ends_within(_PATIENCE_SECONDS):
                     if run.seconds > MAX_SECONDS:
                         raise _too_slow()
-                    if lane is first and lane.has_queue and run.seconds >= patience:
+                    if queue is first and queue.has_waiting_work and run.seconds >= patience:
                         break
                 else:
                     return run.result.result()

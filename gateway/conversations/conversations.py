@@ -31,7 +31,7 @@ _CLOSING_SECONDS = 3
 
 
 class Conversations:
-    """All conversations of one gateway."""
+    """All conversations of one gateway: their store, and the turns that are under way."""
 
     def __init__(self, address: str, limits: StoreLimits) -> None:
         """`address` is `--store`."""

@@ -1,4 +1,4 @@
-"""What is remembered of messages. Records hold these digests, so none of them may ever change.
+"""The digests by which messages are matched. Records hold them, so none may ever change.
 
 Messages are compared by what they say. Clients serialize arguments anew, trim content, add fields,
 rename calls and drop reasoning, and none of that makes it another reply.
@@ -42,6 +42,7 @@ def thought_of(reply: Message) -> bytes:
 
 
 def details_of(reply: Message) -> list[bytes]:
+    """Digests of a reply's reasoning and call ids, which tell apart replies that say the same."""
     call_ids = [_digest(b"", call.id) for call in reply.tool_calls if call.id]
     return [thought, *call_ids] if (thought := thought_of(reply)) else call_ids
 

@@ -24,8 +24,8 @@ from gateway.conversations.stores import (
 from gateway.pacing import take_turn
 
 
-class _List(msgspec.Struct, gc=False):
-    """It holds a tuple, which the garbage collector stops visiting and readers can share."""
+class _RecordList(msgspec.Struct, gc=False):
+    """One conversation. Its records are a tuple, which the collector skips and readers share."""
 
     records: tuple[bytes, ...] = ()
     size: int = 0
@@ -41,7 +41,7 @@ class MemoryStore:
         self._key_bytes = limits.key_bytes(limits.capacity)
         self._cost = 0
         self._cost_by_owner: Counter[str] = Counter()
-        self._lists: OrderedDict[str, _List] = OrderedDict()
+        self._lists: OrderedDict[str, _RecordList] = OrderedDict()
         """Least recently used first."""
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
@@ -82,7 +82,7 @@ class MemoryStore:
         if self._cost_by_owner[owner_of(name)] + more > self._key_bytes * part:
             raise share_full()
 
-    def _add(self, name: str, stored: _List, records: list[bytes]) -> None:
+    def _add(self, name: str, stored: _RecordList, records: list[bytes]) -> None:
         cost = _cost_of(name, stored, records)
         stored.records += tuple(records)
         stored.size += sum(map(len, records))
@@ -94,7 +94,7 @@ class MemoryStore:
         self._cost += cost
         self._cost_by_owner[owner_of(name)] += cost
 
-    def _touch(self, name: str, stored: _List) -> None:
+    def _touch(self, name: str, stored: _RecordList) -> None:
         stored.used = monotonic()
         self._lists[name] = stored
         self._lists.move_to_end(name)
@@ -102,7 +102,7 @@ class MemoryStore:
     def _drop(self, name: str) -> None:
         self._charge(name, -self._lists.pop(name).cost)
 
-    async def _find(self, name: str) -> _List:
+    async def _find(self, name: str) -> _RecordList:
         """First drops what has expired, which after a quiet hour may be the whole store."""
         while self._lists:
             oldest = next(iter(self._lists))
@@ -110,9 +110,9 @@ class MemoryStore:
                 break
             self._drop(oldest)
             await take_turn()
-        return self._lists.get(name) or _List()
+        return self._lists.get(name) or _RecordList()
 
 
-def _cost_of(name: str, stored: _List, records: list[bytes]) -> int:
+def _cost_of(name: str, stored: _RecordList, records: list[bytes]) -> int:
     cost = sum(map(len, records)) + OVERHEAD * len(records)
     return cost if stored.records else cost + fixed_cost(name)

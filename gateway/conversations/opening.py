@@ -1,4 +1,4 @@
-"""One turn of a conversation, from its prompt to its records. Nothing here waits or stores."""
+"""Finds a new turn's place in a tree, makes its prompt, and later its records. No I/O."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ class OpenTurn:
 
 
 def open_turn(tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
+    """Extend the stored turn that `chat` goes on from, or render it whole if none can be."""
     messages = chat.messages
     matches = Matches(tree, first_key(chat, adapter), messages)
     prefill = messages[-1] if chat.continues_last_message else None

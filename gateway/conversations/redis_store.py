@@ -36,9 +36,9 @@ from gateway.pacing import take_turn
 log = logging.getLogger(__name__)
 
 _PREFIX = "tokenwire:conversation:"
-_PATIENCE = 3
+_ANSWER_SECONDS = 3
 """Seconds that we wait for an answer."""
-_WRITE_WITHIN = 2
+_WRITE_SECONDS = 2
 """Seconds after which Redis refuses a write: sooner than we give up, and tell the client so."""
 # After these the connection is closed, and the call is made once more on a new one. A restart
 # gives the first. A failover behind one address leaves our connections with a replica.
@@ -53,8 +53,8 @@ class RedisStore:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,
-            timeout=_PATIENCE,
-            socket_timeout=_PATIENCE,
+            timeout=_ANSWER_SECONDS,
+            socket_timeout=_ANSWER_SECONDS,
             socket_connect_timeout=1,
             retry=Retry(NoBackoff(), 1, _STALE),
         )
@@ -128,7 +128,7 @@ class RedisStore:
 
     async def _memory(self) -> tuple[int, int]:
         """What Redis uses, and what it may use. Managed ones often deny or remove `INFO`."""
-        with _translated():
+        with _as_api_errors():
             try:
                 memory = await self._redis.info("memory")
             except exceptions.ResponseError:
@@ -138,11 +138,11 @@ class RedisStore:
     async def _write(self, name: str, operation: str, *arguments: bytes) -> str:
         """A write that reaches Redis late does nothing. If we hear of that, we send it anew."""
         for _ in range(2):
-            deadline = int((monotonic() + self._clock_offset + _WRITE_WITHIN) * 1000)
+            deadline = int((monotonic() + self._clock_offset + _WRITE_SECONDS) * 1000)
             outcome, _page = await self._run(name, operation, deadline, *arguments)
             if outcome != "late":
                 return outcome
-        log.warning("The conversation store took over %d seconds to get a write.", _WRITE_WITHIN)
+        log.warning("The conversation store took over %d seconds to get a write.", _WRITE_SECONDS)
         raise StoreDownError
 
     async def _run(
@@ -150,7 +150,7 @@ class RedisStore:
     ) -> tuple[str, list[bytes]]:
         owner = owner_of(name)
         keys = [_PREFIX + name, f"{_PREFIX}costs:{owner}", f"{_PREFIX}expiries:{owner}"]
-        with _translated():
+        with _as_api_errors():
             now, outcome, *page = await self._script(
                 keys, [operation, self._limits.lifetime, *arguments]
             )
@@ -159,7 +159,7 @@ class RedisStore:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _as_api_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.OutOfMemoryError:

@@ -24,7 +24,10 @@ _NAMING_BYTES = 48
 
 @dataclass(frozen=True, slots=True)
 class Seen:
-    """What a list was when it was read. If `last` is still in its place, so is all before it."""
+    """The state of a list when it was read, by which a later append can tell that it is intact.
+
+    If `last` is still in its place, so is all before it.
+    """
 
     count: int = 0
     size: int = 0
@@ -63,10 +66,10 @@ class StoreLimits:
 
 
 class Store(Protocol):
-    """Each method may raise `StoreDownError`."""
+    """Keeps each conversation's list of records. Each method may raise `StoreDownError`."""
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
-        """Also renews the lifetime."""
+        """All of the records, or none if there is no such list. It also renews the lifetime."""
 
     async def check_room(self, name: str) -> None:
         """Raise if a new conversation must not start."""
@@ -81,7 +84,8 @@ class Store(Protocol):
     async def force(self, name: str, record: bytes) -> None:
         """Add a record whatever the limits."""
 
-    async def delete(self, name: str) -> bool: ...
+    async def delete(self, name: str) -> bool:
+        """Whether there was such a list."""
 
     async def close(self) -> None: ...
 

@@ -49,7 +49,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class Ids(msgspec.Struct):
-    """The bulk of a record. It is decoded only where it is needed, and never copied."""
+    """A record's ids and logprobs. They are decoded only where needed, and never copied."""
 
     prompt: memoryview
     """What came between the parent's last id and this reply, as little-endian uint32."""

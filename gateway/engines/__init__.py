@@ -1,1 +1,1 @@
-"""Where ids come from: one small protocol, its adapters, and the pool that holds them."""
+"""Where ids come from: the `Engine` interface, and an adapter for each kind of engine."""

@@ -1,4 +1,4 @@
-"""The engine protocol: submit, abort, and one batch of deltas for each step.
+"""The engine interface: submit, abort, and one batch of deltas for each step.
 
 An engine sees and returns only ids. None of its calls waits, and no listener is called from inside
 `submit` or `abort`.
@@ -36,7 +36,7 @@ Grammar = dict[str, Any]
 
 
 class Sampling(msgspec.Struct, kw_only=True, gc=False):
-    """Every value is explicit, so that all engines sample alike. The names are vLLM's."""
+    """How to sample, under vLLM's names. Every value is explicit, so all engines sample alike."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -52,12 +52,14 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None
-    """Score each sampled id, and this many of the likeliest."""
+    """Give the logprob of each sampled id, and of this many of the likeliest."""
     prompt_logprobs: int | None = None
     structured_outputs: Grammar | None = None
 
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
+    """What an engine is asked for one choice: the ids of a prompt, and how to sample after it."""
+
     id: str = ""
     prompt: list[TokenId]
     sampling: Sampling
@@ -80,7 +82,7 @@ class TokenInfo(msgspec.Struct, array_like=True, gc=False):
 
 
 class PackedScores(msgspec.Struct, gc=False):
-    """Many scores, which become objects only as they are read.
+    """The `TokenInfo` of each id of a prompt, as arrays. They become objects only when read.
 
     A prompt may have millions of entries. As a list they would hold the event loop to be made, to
     cross the link and to be freed. A row holds the actual id, then the likeliest ones. A row that
@@ -116,6 +118,8 @@ class PackedScores(msgspec.Struct, gc=False):
 
 
 class Fault(enum.Enum):
+    """Whose fault a failure is. It decides whether the request is tried on another engine."""
+
     REFUSED = "refused"
     """The request is at fault. It is never tried again, nor held against the engine."""
     UNAVAILABLE = "unavailable"
@@ -127,6 +131,8 @@ class Fault(enum.Enum):
 
 
 class Failure(msgspec.Struct, array_like=True):
+    """Why an engine did not finish a request."""
+
     fault: Fault
     message: str
     """For the client, so it names no address."""
@@ -159,7 +165,11 @@ Listener = Callable[[Delta, float], None]
 
 
 class Engine(ABC):
-    """One engine, the requests that it holds, and what the pool needs to judge it."""
+    """The base of every engine adapter. It tracks the requests in flight, and their listeners.
+
+    An adapter implements `_start` and `_cancel`, and passes each step's deltas to `_deliver`. It
+    reports one request's failure with `_fail`, and its own end with `_exit`.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -195,6 +205,7 @@ class Engine(ABC):
         return version is None or version == self.weight_version
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
+        """Start a request. `listener` gets its deltas, up to one that finishes or fails it."""
         if not self._listeners:
             self._busy_since = monotonic()
         self._listeners[request.id] = listener
@@ -237,10 +248,12 @@ class Engine(ABC):
             await asyncio.wait([self._reporting])
 
     @abstractmethod
-    def _start(self, request: EngineRequest) -> None: ...
+    def _start(self, request: EngineRequest) -> None:
+        """Begin to generate. It must not wait, nor deliver anything before it returns."""
 
     @abstractmethod
-    def _cancel(self, request_id: str) -> None: ...
+    def _cancel(self, request_id: str) -> None:
+        """Stop generating for this request. It must not wait."""
 
     def _deliver(self, step: Iterable[Delta]) -> None:
         """The step loop. Each listener makes its event here, with no task switch."""
@@ -255,6 +268,7 @@ class Engine(ABC):
                 listener(delta, now)
 
     def _fail(self, request_id: str, failure: Failure) -> None:
+        """End a request with `failure`. Its listener hears of it soon, and not in this call."""
         if (listener := self._listeners.pop(request_id, None)) is not None:
             self._failed[request_id] = listener, failure
             if self._reporting is None or self._reporting.done():
@@ -270,11 +284,13 @@ class Engine(ABC):
             listener(Delta(request_id, [], failure=failure), monotonic())
 
     def _exit(self, reason: str, failure: Failure = _STOPPED) -> None:
+        """Mark the engine as gone for good, and fail all of its requests."""
         if not self.exited.done():
             self.exited.set_result(reason)
         self.abort_all(failure)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` in a task that `close` cancels."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -1,4 +1,4 @@
-"""The engine protocol between two tokenwire processes, over one WebSocket.
+"""The link, by which one tokenwire uses another as its engine, over one WebSocket.
 
 This file is the gateway's end, `gateway.http.link` is the engine's, and `link_messages` has
 what passes between them.

@@ -24,7 +24,7 @@ from schemas.limits import MAX_SCHEMA_BYTES
 
 PATH = "/v1/link"
 VERSION = 1
-"""Raised when one release could not read another's messages. Both ends must have the same."""
+"""Both ends must have the same. Increase it when one release cannot read another's messages."""
 
 PACKED_SCORES = "packed_scores"
 """A query parameter by which a gateway says that it reads `PackedScores`."""
@@ -90,7 +90,7 @@ class _DeltaParts(msgspec.Struct, array_like=True):
     request_id: str
     token_ids: Raw = _NIL
     finish_reason: Raw = _NIL
-    scores: Raw = _NIL
+    infos: Raw = _NIL
     prompt_scores: Raw = _NIL
 
 

@@ -36,8 +36,8 @@ class RefusedError(Exception):
     """The request asks for something that this engine cannot do."""
 
 
-class Weights:
-    """A loaded model. Making one blocks, and downloads what is not cached."""
+class LocalModel:
+    """A model that transformers has loaded. Making one blocks, and downloads what is not cached."""
 
     def __init__(self, model: str, dtype: str | None) -> None:
         self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -119,7 +119,7 @@ def _packed(parts: list[tuple[Any, Any]]) -> PackedScores:
 class _Sampler:
     """One request's way from logits to an id, in vLLM's order."""
 
-    def __init__(self, sampling: Sampling, prompt: list[int], weights: Weights) -> None:
+    def __init__(self, sampling: Sampling, prompt: list[int], weights: LocalModel) -> None:
         self._sampling = sampling
         self._ids = torch.tensor([prompt])
         self._prompt_length = len(prompt)
@@ -185,7 +185,7 @@ class _Sampler:
         return token_id
 
 
-def _grammar(sampling: Sampling, weights: Weights) -> Any:
+def _grammar(sampling: Sampling, weights: LocalModel) -> Any:
     if not sampling.structured_outputs:
         return None
     if weights.grammar_vocabulary is None:
@@ -208,7 +208,7 @@ def _grammar(sampling: Sampling, weights: Weights) -> Any:
 class LocalEngine(Engine):
     """Runs the requests in one thread, and hands each delta to the event loop."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: LocalModel) -> None:
         super().__init__("local")
         self._weights = weights
         self._loop = asyncio.get_running_loop()

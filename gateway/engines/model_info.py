@@ -28,6 +28,8 @@ CONFIGURABLE = (
 
 
 class ModelInfo(msgspec.Struct, kw_only=True):
+    """A model's names, sizes and sampling defaults, as its engine or its files give them."""
+
     names: list[str]
     """What a request may give as `model`. The first is the default."""
     root: str

@@ -24,8 +24,8 @@ class UnfitError(Exception):
     """The server answers, but cannot serve in this pool. The message says why."""
 
 
-class Card(msgspec.Struct):
-    """One entry of `/v1/models`."""
+class UpstreamCard(msgspec.Struct):
+    """One entry of an upstream's `/v1/models`: a model, or with a `parent` a LoRA adapter."""
 
     id: str
     root: str | None = None
@@ -105,10 +105,10 @@ class Server:
     async def post(self, path: str, body: Any) -> Any:
         return await self._json("POST", path, json=body)
 
-    async def cards(self) -> list[Card]:
+    async def cards(self) -> list[UpstreamCard]:
         listing = await self.get("/v1/models")
         try:
-            return msgspec.convert(listing["data"], list[Card])
+            return msgspec.convert(listing["data"], list[UpstreamCard])
         except (msgspec.ValidationError, KeyError, TypeError):
             raise UnfitError("its /v1/models is not vLLM's or tokenwire's.") from None
 
@@ -128,19 +128,19 @@ class Server:
 
 
 class RemoteEngine(Engine):
-    """An engine behind an HTTP server."""
+    """The base of the engines that run behind another HTTP server."""
 
     def __init__(self, server: Server) -> None:
         super().__init__(server.name)
         self._server = server
         self._checks = 0
-        self._bases: list[Card] = []
+        self._bases: list[UpstreamCard] = []
 
     @abstractmethod
     async def open(self, health_timeout: float) -> None:
         """Make ready to serve, or raise `UnfitError`."""
 
-    def set_cards(self, cards: list[Card]) -> None:
+    def set_cards(self, cards: list[UpstreamCard]) -> None:
         self._bases = [card for card in cards if not card.parent]
         self.adapters = [card.id for card in cards if card.parent]
 

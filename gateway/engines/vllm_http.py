@@ -48,9 +48,9 @@ _NO_BIAS = Failure(
 _OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
 
 _MAX_UNSENT_BYTES = 32 << 20
-# One turn of the event loop opens or closes this many connections, and encodes about this much.
-_TURN_REQUESTS = 32
-_TURN_BYTES = 1 << 20
+# One pass of the event loop opens or closes this many connections, and encodes about this much.
+_BATCH_REQUESTS = 32
+_BATCH_BYTES = 1 << 20
 _RETRIES = 30
 _RETRY_SECONDS = 0.1
 _LATE_SECONDS = 1.0
@@ -87,7 +87,7 @@ class _Body(aiohttp.Payload):
             self._on_release(size)
 
 
-class _Call:
+class _PendingRequest:
     """What is left to ask for one request. With prompt scores that takes two HTTP requests."""
 
     __slots__ = ("prompt_scores", "request", "retries")
@@ -98,7 +98,7 @@ class _Call:
         self.retries = 0
 
     @property
-    def wants_scores(self) -> bool:
+    def needs_prompt_scores(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and self.prompt_scores is None
 
     def encode(self) -> bytes:
@@ -109,7 +109,7 @@ class _Call:
             if value is not None
         }
         params["detokenize"] = False
-        if self.wants_scores:  # vLLM scores a prompt only in a reply that is not streamed.
+        if self.needs_prompt_scores:  # vLLM scores a prompt only in a reply that is not streamed.
             params |= {"max_tokens": 1, "min_tokens": min(1, params["min_tokens"])}
         else:
             params.pop("prompt_logprobs", None)
@@ -117,7 +117,7 @@ class _Call:
             "request_id": request.id,
             "token_ids": request.prompt,
             "sampling_params": params,
-            "stream": not self.wants_scores,
+            "stream": not self.needs_prompt_scores,
         }
         optional = {
             "model": request.adapter,
@@ -138,11 +138,11 @@ class VllmHttpEngine(RemoteEngine):
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self._waiting: OrderedDict[str, _Call] = OrderedDict()
+        self._waiting: OrderedDict[str, _PendingRequest] = OrderedDict()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._aborted: list[asyncio.Task[None]] = []
         self._unsent_bytes = 0
-        self._next_turn: asyncio.Handle | None = None
+        self._next_batch: asyncio.Handle | None = None
         self._is_rust = False
         self._tells_weights = True
         self._weights_query: asyncio.Task[None] | None = None
@@ -193,59 +193,59 @@ class VllmHttpEngine(RemoteEngine):
         self.paused = reason == "sleeping"
 
     def _start(self, request: EngineRequest) -> None:
-        self._queue(_Call(request))
+        self._queue(_PendingRequest(request))
 
     def _cancel(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
         if task := self._running.pop(request_id, None):
             self._aborted.append(task)
-            self._want_turn()
+            self._schedule_batch()
 
-    def _queue(self, call: _Call) -> None:
-        self._waiting[call.request.id] = call
-        self._want_turn()
+    def _queue(self, pending: _PendingRequest) -> None:
+        self._waiting[pending.request.id] = pending
+        self._schedule_batch()
 
-    def _want_turn(self) -> None:
-        if self._next_turn is None and (self._aborted or self._can_send()):
-            self._next_turn = asyncio.get_running_loop().call_soon(self._take_turn)
+    def _schedule_batch(self) -> None:
+        if self._next_batch is None and (self._aborted or self._can_send()):
+            self._next_batch = asyncio.get_running_loop().call_soon(self._run_batch)
 
     def _can_send(self) -> bool:
         return bool(self._waiting) and self._unsent_bytes < _MAX_UNSENT_BYTES
 
-    def _take_turn(self) -> None:
-        self._next_turn = None
-        for task in self._aborted[:_TURN_REQUESTS]:
+    def _run_batch(self) -> None:
+        self._next_batch = None
+        for task in self._aborted[:_BATCH_REQUESTS]:
             task.cancel()  # That closes the connection, which is how vLLM hears of an abort.
-        del self._aborted[:_TURN_REQUESTS]
-        enough = self._unsent_bytes + _TURN_BYTES
-        for _ in range(_TURN_REQUESTS):
+        del self._aborted[:_BATCH_REQUESTS]
+        enough = self._unsent_bytes + _BATCH_BYTES
+        for _ in range(_BATCH_REQUESTS):
             if self._can_send() and self._unsent_bytes < enough:
                 self._send(self._waiting.popitem(last=False)[1])
-        self._want_turn()
+        self._schedule_batch()
 
-    def _send(self, call: _Call) -> None:
-        request = call.request
+    def _send(self, pending: _PendingRequest) -> None:
+        request = pending.request
         if request.sampling.logit_bias and self._is_rust:
             self._fail(request.id, _NO_BIAS)
             return
         try:
-            data = call.encode()
+            data = pending.encode()
         except ValueError:
             self._fail(request.id, Failure(Fault.REFUSED, "The request is not valid Unicode."))
             return
         self._unsent_bytes += len(data)
         body = _Body(data, self._on_release)
-        task = self._running[request.id] = self._spawn(self._serve(call, body))
+        task = self._running[request.id] = self._spawn(self._serve(pending, body))
         task.add_done_callback(lambda _: body.release())
 
     def _on_release(self, size: int) -> None:
         self._unsent_bytes -= size
-        self._want_turn()
+        self._schedule_batch()
 
-    async def _serve(self, call: _Call, body: _Body) -> None:
-        request_id = call.request.id
+    async def _serve(self, pending: _PendingRequest, body: _Body) -> None:
+        request_id = pending.request.id
         try:
-            failure = await self._exchange(call, body)
+            failure = await self._post(pending, body)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             failure = _SHORTAGE if is_own_shortage(error) else _UNREACHABLE
         except (aiohttp.ClientError, OSError):
@@ -256,8 +256,9 @@ class VllmHttpEngine(RemoteEngine):
         except Exception:
             log.exception("Cannot read the reply of %s.", self.name)
             failure = UNREADABLE
-        if failure is _SHORTAGE and call.retries < _RETRIES:  # Descriptors come free all the time.
-            call.retries += 1
+        # Descriptors come free all the time.
+        if failure is _SHORTAGE and pending.retries < _RETRIES:
+            pending.retries += 1
             body.release()
             await asyncio.sleep(_RETRY_SECONDS)
             failure = None
@@ -265,34 +266,34 @@ class VllmHttpEngine(RemoteEngine):
         if failure is not None:
             self._fail(request_id, failure)  # Nobody hears this if the output has finished.
         elif request_id in self._listeners:
-            self._queue(call)
+            self._queue(pending)
 
-    async def _exchange(self, call: _Call, body: _Body) -> Failure | None:
+    async def _post(self, pending: _PendingRequest, body: _Body) -> Failure | None:
         """How the request failed unless its output has finished, or None to send it again."""
-        request, started = call.request, monotonic()
+        request, started = pending.request, monotonic()
         headers = {"traceparent": request.traceparent} if request.traceparent else None
         try:
             response = await self._server.request("POST", _ROUTE, data=body, headers=headers)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
             # If we stalled with a connection in hand, the server may have closed it as idle.
             was_late = (body.written_at or monotonic()) - started > _LATE_SECONDS
-            if call.retries or not was_late or isinstance(error, aiohttp.ClientConnectorError):
+            if pending.retries or not was_late or isinstance(error, aiohttp.ClientConnectorError):
                 raise
-            call.retries += 1
+            pending.retries += 1
             return None
         async with response:
             if response.status != 200:
                 return await _refusal(response)
-            if not call.wants_scores:
-                await _Stream(self, call).read(response)
+            if not pending.needs_prompt_scores:
+                await _ReplyReader(self, pending).read(response)
                 return _CUT
-            chunk, call.prompt_scores = await self._read_scores(request, response)
+            chunk, pending.prompt_scores = await self._read_prompt_scores(request, response)
         if request.sampling.max_tokens > 1:
             return None
-        _Stream(self, call).on_chunk(chunk)
+        _ReplyReader(self, pending).on_chunk(chunk)
         return _CUT
 
-    async def _read_scores(
+    async def _read_prompt_scores(
         self, request: EngineRequest, response: aiohttp.ClientResponse
     ) -> tuple[Chunk, PackedScores]:
         reply = ScoredReply(request.prompt, request.sampling.prompt_logprobs or 0)
@@ -303,17 +304,17 @@ class VllmHttpEngine(RemoteEngine):
         return reply.finish()
 
 
-class _Stream(BodyReader):
+class _ReplyReader(BodyReader):
     """One reply, as events or as a single chunk."""
 
     __slots__ = ("_engine", "_id", "_prompt_scores", "_rest", "_width")
 
-    def __init__(self, engine: VllmHttpEngine, call: _Call) -> None:
+    def __init__(self, engine: VllmHttpEngine, pending: _PendingRequest) -> None:
         super().__init__()
         self._engine = engine
-        self._id = call.request.id
-        self._width = call.request.sampling.logprobs
-        self._prompt_scores = call.prompt_scores
+        self._id = pending.request.id
+        self._width = pending.request.sampling.logprobs
+        self._prompt_scores = pending.prompt_scores
         self._rest = bytearray()
         """The start of a line whose end has not come."""
 
@@ -348,7 +349,7 @@ class _Stream(BodyReader):
         choice = chunk.choices[0]
         delta = Delta(self._id, choice.token_ids or [])
         if self._width is not None:
-            delta.infos = choice.scores(self._width)
+            delta.infos = choice.infos(self._width)
             if delta.token_ids:
                 delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:

@@ -1,4 +1,4 @@
-"""Reads the replies of vLLM's `/inference/v1/generate`, in bounded memory and in short turns."""
+"""Reads the replies of vLLM's `/inference/v1/generate`, in bounded memory and in short pieces."""
 
 from __future__ import annotations
 
@@ -42,19 +42,19 @@ class _Logprobs(msgspec.Struct, gc=False):
     content: list[_Position] | None = None
 
 
-class _Weights(msgspec.Struct, gc=False):
+class _WeightVersion(msgspec.Struct, gc=False):
     version: str | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _ChunkChoice(msgspec.Struct, gc=False):
     token_ids: list[TokenId] | None = None
     finish_reason: Literal["stop", "length", "repetition", "abort", "error"] | None = None
     logprobs: _Logprobs | None = None
-    weight_versions: list[_Weights] | None = None
+    weight_versions: list[_WeightVersion] | None = None
 
-    def scores(self, width: int) -> list[TokenInfo]:
+    def infos(self, width: int) -> list[TokenInfo]:
         positions = (self.logprobs and self.logprobs.content) or ()
-        return [_score(p.logprob, p.top_logprobs, width) for p in positions]
+        return [_info_of(p.logprob, p.top_logprobs, width) for p in positions]
 
 
 class _Ranked(msgspec.Struct, gc=False):
@@ -72,7 +72,7 @@ _Rows = list[dict[TokenId, _Ranked] | None]
 class Chunk(msgspec.Struct, gc=False):
     """An event or a whole reply. One front end writes null where the other leaves a field out."""
 
-    choices: Annotated[list[_Choice], msgspec.Meta(max_length=1)] | None = None
+    choices: Annotated[list[_ChunkChoice], msgspec.Meta(max_length=1)] | None = None
     prompt_logprobs: _Rows | None = None
     error: _Error | None = None
 
@@ -134,7 +134,7 @@ class ScoredReply:
             self._logprobs.extend([logprobs.get(i, LOWEST_LOGPROB) for i in ids])
 
 
-def _score(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> TokenInfo:
+def _info_of(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> TokenInfo:
     """vLLM lists the actual id among the candidates, whether or not it is among the likeliest."""
     if not (candidates and width):
         return TokenInfo(finite(logprob), [])

@@ -10,8 +10,8 @@ from gateway.generation.counters import Counters
 from gateway.generation.job import Job
 
 
-class Running(Protocol):
-    """A generation, as the clock and a drain see it."""
+class RunningGeneration(Protocol):
+    """A generation that has started, as the server's clock and a drain use it."""
 
     def tick(self, now: float) -> None: ...
 
@@ -30,7 +30,7 @@ class Admission:
         has_several_keys: bool = False,
     ) -> None:
         self.streams = 0
-        self.running: set[Running] = set()
+        self.running: set[RunningGeneration] = set()
         self.draining = False
         self._counters = counters
         self._max_streams = max_streams

@@ -55,18 +55,18 @@ class Choice:
         "_fast_path_ends",
         "_generation",
         "_index",
-        "_known_ending",
         "_last_step",
         "_max_tokens",
         "_min_tokens",
         "_request",
-        "_scored",
+        "_resumed_ending",
         "_sink",
         "_special_ids",
         "_stop_ids",
         "_stream",
         "_submitted_after",
-        "_waits",
+        "_wait_histogram",
+        "_wants_infos",
         "finished",
         "output",
     )
@@ -82,7 +82,7 @@ class Choice:
         self._max_tokens = request.sampling.max_tokens
         self._min_tokens = request.sampling.min_tokens
         self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
-        self._scored = request.sampling.logprobs is not None
+        self._wants_infos = request.sampling.logprobs is not None
         self._fast_path: TokenFastPath | None = None
         self._fast_path_ends = self._max_tokens - 1
         """Below this length, only a stop id can end the output."""
@@ -96,7 +96,7 @@ class Choice:
             generation.broken,
         )
         self._counters = runtime.counters
-        self._waits = runtime.counters.first_token
+        self._wait_histogram = runtime.counters.first_token
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
@@ -109,12 +109,12 @@ class Choice:
                 min_tokens=self._min_tokens,
                 keep=job.visible_special_ids,
             )
-        self._known_ending = self._resume(job.resume_from) if job.resume_from else None
+        self._resumed_ending = self._resume(job.resume_from) if job.resume_from else None
 
     def start(self, sink: Sink) -> None:
         self._sink = sink
-        if self._known_ending:
-            self._finish(self._known_ending)
+        if self._resumed_ending:
+            self._finish(self._resumed_ending)
         else:
             self._request.open(self._on_delta)
 
@@ -144,11 +144,11 @@ class Choice:
         try:
             ids = delta.token_ids
             if ids or delta.finish_reason:
-                waits, wait = self._waits, now - self._last_step
+                waits, wait = self._wait_histogram, now - self._last_step
                 waits.counts[bisect_left(BOUNDS, wait)] += 1
                 waits.total += wait
                 counters = self._counters
-                self._waits, self._last_step = counters.token_gap, now
+                self._wait_histogram, self._last_step = counters.token_gap, now
 
                 fast_path, output, stream = self._fast_path, self.output, self._stream
                 if (
@@ -190,7 +190,7 @@ class Choice:
             return False
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
-        if self._scored:
+        if self._wants_infos:
             self._add_infos(update, delta)
         if update.finish_reason:
             self._request.check_weights()

@@ -9,7 +9,10 @@ BOUNDS = (
 
 
 class Histogram:
-    """Seconds. The step loop adds to these two fields itself, to save a call for each token."""
+    """Durations in seconds, in the buckets of `BOUNDS`.
+
+    The step loop adds to the two fields itself, to save a call for each token.
+    """
 
     __slots__ = ("counts", "total")
 

@@ -27,6 +27,7 @@ def new_request_id() -> str:
 
 
 def why_it_cannot_move(sampling: Sampling) -> str | None:
+    """The sampler state that a move would lose, in words for an error, or None if it has none."""
     if sampling.structured_outputs:
         return "a grammar"
     if sampling.presence_penalty or sampling.frequency_penalty:
@@ -41,14 +42,14 @@ class FailoverRequest:
         "_affinity",
         "_broken",
         "_engine",
-        "_had",
         "_id",
+        "_length_at_last_break",
+        "_length_at_submit",
         "_max_moves",
         "_moves_left",
         "_output",
         "_pool",
         "_request",
-        "_submitted_at",
         "_tried",
         "_weights",
         "to_replay",
@@ -74,12 +75,13 @@ class FailoverRequest:
         self._tried: list[Engine] = []
         self._engine: Engine | None = None
         self._id = ""
-        self._submitted_at = 0
+        self._length_at_submit = 0
         self._weights: str | None = None
         """The version of the weights that made the output so far, once an engine has failed."""
-        self._had: int | None = None
+        self._length_at_last_break: int | None = None
         """How long the output was when an engine last broke."""
         self.to_replay = 0
+        """How many ids the present engine has yet to repeat before it gives a new one."""
 
     def open(self, listener: Listener) -> None:
         if not (engines := self._candidates()):
@@ -109,7 +111,7 @@ class FailoverRequest:
         if failure.fault is Fault.BROKE:
             self._moves_left -= 1
             self._broken.add(self._engine)
-            self._had = len(self._output)
+            self._length_at_last_break = len(self._output)
         self._submit(engines, listener)
         return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
 
@@ -144,11 +146,12 @@ class FailoverRequest:
             )
 
     def _candidates(self) -> list[Engine]:
-        if len(self._output) > self._submitted_at:  # The earlier ones have had time to recover.
+        if len(self._output) > self._length_at_submit:  # The earlier ones have had time to recover.
             del self._tried[:-1]
         return self._pool.candidates(self._request, self._tried, self._weights)
 
     def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
+        """Why the request cannot go on with one of `engines`, or None if it can."""
         sampling = self._request.sampling
         repeats_itself = sampling.temperature == 0 or sampling.seed is not None
         if self._output and not repeats_itself and (state := why_it_cannot_move(sampling)):
@@ -156,7 +159,7 @@ class FailoverRequest:
         if not engines:
             return "No other engine can take it."
         # A request that two engines broke on at the same place may be what breaks them.
-        suspect = self._had == len(self._output) and len(engines) == 1
+        suspect = self._length_at_last_break == len(self._output) and len(engines) == 1
         too_many = len(self._broken | {self._engine}) > self._max_moves
         if fault is Fault.BROKE and (self._moves_left < 1 or too_many or suspect):
             return "The request has seen too many engines fail to be tried again."
@@ -164,7 +167,7 @@ class FailoverRequest:
 
     def _submit(self, engines: list[Engine], listener: Listener) -> None:
         request, output = self._request, self._output
-        self._id, self._submitted_at = new_request_id(), len(output)
+        self._id, self._length_at_submit = new_request_id(), len(output)
         self._engine = self._pool.choose(engines, request, self._affinity)
         self._tried.append(self._engine)
         request = replace(request, id=self._id)

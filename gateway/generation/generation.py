@@ -1,4 +1,4 @@
-"""A job in flight: its choices, its usage, and its one ending."""
+"""A job in flight: it starts the choices, counts their usage, and ends exactly once."""
 
 from __future__ import annotations
 

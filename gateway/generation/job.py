@@ -83,7 +83,7 @@ class Update(msgspec.Struct, gc=False):
 
 
 class TokenFastPath(Protocol):
-    """Takes an update that is only one id and its text, for less than `Sink.update` costs."""
+    """Sends an update that is only one id and its text, at less cost than `Sink.update`."""
 
     def send(self, token_id: int, text: str) -> bool:
         """False if it cannot now. Then the update must go to the sink."""

@@ -15,7 +15,10 @@ ANY_JSON_OBJECT: Grammar = {"json_object": True}
 
 
 class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
-    """Each value is within its own limits. The planner checks them against the model."""
+    """How to sample, when to stop and what to report, as a protocol's decoder gives it.
+
+    The decoder has checked each value by itself. The planner checks them against the model.
+    """
 
     model: str | None = None
     n: int = 1
@@ -39,7 +42,7 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
     visible_special_ids: frozenset[int] = frozenset()
     """Special ids that stay in the text, because a reply parser must see them."""
     logprobs: int | None = None
-    """Score each sampled id, and this many of the likeliest."""
+    """Give the logprob of each sampled id, and of this many of the likeliest."""
     prompt_logprobs: int | None = None
 
     resume_from: Sequence[int] = ()

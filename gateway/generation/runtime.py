@@ -12,7 +12,10 @@ from gateway.scheduling.pool import Pool
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Runtime:
-    """The tokenizer and the pool are the model's own. All models share the rest."""
+    """The parts and limits that a generation needs.
+
+    The tokenizer and the pool are the model's own. All models share the rest.
+    """
 
     tokenizer: Tokenizer
     pool: Pool

@@ -16,12 +16,12 @@ from gateway.http.exchange import Exchange
 from gateway.http.routes.pages import is_page
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
-_OWN_CREDENTIAL = "/v1/streams/"
+_STREAM_ADDRESSES = "/v1/streams/"  # Such an address is its own credential, and needs no key.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AccessRules:
-    """What the operator has said of who may call."""
+    """The options that decide who may call: keys, the metrics port and web origins."""
 
     api_keys: Sequence[str]
     admin_key: str | None
@@ -44,7 +44,7 @@ class Access:
         names.update(_name_in(origin.partition("://")[2]) for origin in self._origins)
         self._names = names - {""}
         self._is_local = rules.is_private and "*" not in self._origins
-        """Only being on this machine lets a client in, wherever no key is asked for."""
+        """A route with no key is meant for this machine alone, so its Host header is checked."""
 
     def check(self, exchange: Exchange) -> None:
         scope = exchange.scope
@@ -58,7 +58,7 @@ class Access:
         if path == "/metrics":
             if not is_metrics_port:
                 self._check_admin_key(exchange)
-        elif not (path in HEALTH_PATHS or is_page(path) or path.startswith(_OWN_CREDENTIAL)):
+        elif not (path in HEALTH_PATHS or is_page(path) or path.startswith(_STREAM_ADDRESSES)):
             if self._keys:
                 exchange.owner = _matching_digest(exchange, self._keys, "API key")
             exchange.connection.transport.is_trusted = True

@@ -10,7 +10,7 @@ from gateway.serving.request_log import RequestLog
 
 
 class Accounting:
-    """Closes the books on each request, once."""
+    """Adds each request that has ended to the metrics and to the request log."""
 
     def __init__(self, metrics: Metrics, request_log: RequestLog) -> None:
         self._metrics = metrics

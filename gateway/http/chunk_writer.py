@@ -9,7 +9,10 @@ _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 
 
 class ChunkWriter:
-    """Small on purpose, since each token has to fetch it from memory."""
+    """Writes a stream's chunks to one connection, without waiting and without ASGI.
+
+    It is small on purpose, since each token has to fetch it from memory.
+    """
 
     __slots__ = ("_has_sent", "_quiet_since", "_transport", "is_closed", "is_full")
 
@@ -56,6 +59,7 @@ class UnframedWriter(ChunkWriter):
 
 
 def flush() -> None:
+    """Write the chunks that all writers have queued."""
     for transport, chunk in _unsent:
         try:  # noqa: SIM105 (contextlib.suppress would cost two calls a token)
             transport.write(chunk)

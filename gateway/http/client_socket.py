@@ -1,7 +1,7 @@
 """A client's socket, whatever is spoken on it: how much is read, what is delivered, how it ends.
 
-It stands between the event loop's transport and one of uvicorn's protocols, and looks to each like
-the other. Input waits here as plain bytes, and the protocol takes it a small piece at a time.
+It stands between the event loop's transport and one of uvicorn's handlers, and looks to each like
+the other. Input waits here as plain bytes, and the handler takes it a small piece at a time.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ _STUCK_SECONDS = 2
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Speaker(Protocol):
-    """The protocol on a socket: HTTP, or a WebSocket after an upgrade."""
+class SocketHandler(Protocol):
+    """What parses a socket's input and answers it: HTTP, or a WebSocket after an upgrade."""
 
     @property
     def is_serving(self) -> bool:
@@ -64,10 +64,10 @@ class ClientSocket(asyncio.Protocol):
     def __init__(
         self,
         transport: asyncio.Transport,
-        speaker: Speaker,
+        handler: SocketHandler,
         on_lost: Callable[[ClientSocket], None],
     ) -> None:
-        self.speaker = speaker
+        self.handler = handler
         self.is_trusted = False
         """A request on it has shown a key, or has called the API where none is asked for."""
         self.used_at = monotonic()
@@ -82,7 +82,7 @@ class ClientSocket(asyncio.Protocol):
         self._discards = False
         self._waits_to_discard = False
         self._is_closing = False
-        self._speaker_is_gone = False
+        self._has_reported_loss = False
         self._undelivered = 0
         self._stuck_for = self._lingered_for = self._quiet_for = 0.0
         transport.set_protocol(self)
@@ -98,10 +98,10 @@ class ClientSocket(asyncio.Protocol):
         if not self._has_turn:
             self._has_turn = True
             run_step(self._use_turn)
-        self._regulate()
+        self._update_reading()
 
     def feed_soon(self) -> None:
-        """Offer the waiting input to the protocol again."""
+        """Offer the waiting input to the handler again."""
         if self._waiting and not self._has_turn:
             self._has_turn = True
             queue_step(self._use_turn)
@@ -120,24 +120,24 @@ class ClientSocket(asyncio.Protocol):
 
     def pause_reading(self) -> None:
         self._is_paused = True
-        self._regulate()
+        self._update_reading()
 
     def resume_reading(self) -> None:
         self._is_paused = False
-        self._regulate()
+        self._update_reading()
         self.feed_soon()
 
     def _use_turn(self) -> None:
         self._has_turn = False
         if self._feed() and self._feed():  # Two pieces are a request's head and its body.
             self.feed_soon()
-        self._regulate()
+        self._update_reading()
 
     def _feed(self) -> bool:
-        """Whether the protocol took a piece, and more input waits."""
+        """Whether the handler took a piece, and more input waits."""
         if not self._waiting or self._is_paused or self._transport.is_closing():
             return False
-        size = self.speaker.take(self._waiting)
+        size = self.handler.take(self._waiting)
         del self._waiting[:size]
         return bool(size and self._waiting)
 
@@ -145,15 +145,16 @@ class ClientSocket(asyncio.Protocol):
         """Left to itself, the loop reads megabytes from each such socket in every pass."""
         if not self._waits_to_discard:
             self._waits_to_discard = True
-            self._regulate()
+            self._update_reading()
             queue_step(self._discard_more)
 
     def _discard_more(self) -> None:
         self._waits_to_discard = False
-        self._regulate()
+        self._update_reading()
         charge(_SECONDS_A_READ)
 
-    def _regulate(self) -> None:
+    def _update_reading(self) -> None:
+        """Pause or resume reading from the kernel, to suit what waits here."""
         if self._transport.is_closing():
             return
         if self.is_backed_up or self._waits_to_discard:
@@ -171,20 +172,20 @@ class ClientSocket(asyncio.Protocol):
         return self._transport.get_write_buffer_size()
 
     def pause_writing(self) -> None:
-        self.speaker.pause_writing()
+        self.handler.pause_writing()
 
     def resume_writing(self) -> None:
         self._stuck_for = 0
-        self.speaker.resume_writing()
+        self.handler.resume_writing()
         self.feed_soon()
 
-    def set_protocol(self, speaker: Any) -> None:
-        self.speaker = speaker
+    def set_protocol(self, handler: Any) -> None:
+        self.handler = handler
 
     @property
     def held_bytes(self) -> int:
         """Of the process's memory, in both directions."""
-        return len(self._waiting) + self.speaker.held_bytes + self.get_write_buffer_size()
+        return len(self._waiting) + self.handler.held_bytes + self.get_write_buffer_size()
 
     @property
     def is_stuck(self) -> bool:
@@ -208,7 +209,7 @@ class ClientSocket(asyncio.Protocol):
         """Close once all is delivered. Closing with input unread would reset the connection."""
         if self.is_closing():
             return
-        if self.speaker.is_replying:
+        if self.handler.is_replying:
             self.abort()
         else:
             self._stop()
@@ -216,7 +217,7 @@ class ClientSocket(asyncio.Protocol):
 
     def close_now(self) -> None:
         """Give the file descriptor back. What the kernel has taken may still be delivered."""
-        if self.speaker.is_replying or self.get_write_buffer_size():
+        if self.handler.is_replying or self.get_write_buffer_size():
             self.abort()
         else:
             self._stop()
@@ -231,7 +232,7 @@ class ClientSocket(asyncio.Protocol):
         self._transport.abort()
 
     def eof_received(self) -> None:
-        if self.speaker.is_replying:
+        if self.handler.is_replying:
             self.abort()
         else:
             self._stop()
@@ -240,8 +241,8 @@ class ClientSocket(asyncio.Protocol):
         self._on_lost(self)
         self._is_closing = True
         self._waiting = bytearray()
-        self.speaker.on_closing()
-        self._tell_speaker()
+        self.handler.on_closing()
+        self._report_loss()
 
     def tick(self, seconds: float, request_timeout: float, reader_timeout: float) -> None:
         """Count `seconds` more against a client that is slow to read, to send or to leave."""
@@ -251,7 +252,7 @@ class ClientSocket(asyncio.Protocol):
         if self._stuck_for > reader_timeout or (self._waiting and self._was_reset()):
             self.abort()
         elif not self._is_closing:
-            self.speaker.tick(seconds)
+            self.handler.tick(seconds)
         elif not self._undelivered:  # A client may send all of a refused body before it reads.
             self._lingered_for += seconds
             self._quiet_for += seconds
@@ -266,10 +267,10 @@ class ClientSocket(asyncio.Protocol):
         if not self._is_closing:
             self._is_closing = True
             self.discard_input()
-            self.speaker.on_closing()
-            asyncio.get_running_loop().call_soon(self._tell_speaker)
+            self.handler.on_closing()
+            asyncio.get_running_loop().call_soon(self._report_loss)
 
-    def _tell_speaker(self) -> None:
-        if not self._speaker_is_gone:
-            self._speaker_is_gone = True
-            self.speaker.connection_lost(None)
+    def _report_loss(self) -> None:
+        if not self._has_reported_loss:
+            self._has_reported_loss = True
+            self.handler.connection_lost(None)

@@ -79,9 +79,9 @@ class Clients:
         """Take no more connections, and close these. Returns how many replies that cuts."""
         self._capacity, cut = 0, 0
         for socket in list(self._sockets):
-            cut += socket.speaker.is_replying or socket.get_write_buffer_size() > 0
+            cut += socket.handler.is_replying or socket.get_write_buffer_size() > 0
             if not socket.is_closing():
-                socket.speaker.shutdown()
+                socket.handler.shutdown()
             socket.close_now()
         return cut
 
@@ -102,4 +102,4 @@ class Clients:
 
 
 def _is_idle(socket: ClientSocket) -> bool:
-    return not (socket.speaker.is_serving or socket.get_write_buffer_size())
+    return not (socket.handler.is_serving or socket.get_write_buffer_size())

@@ -3,7 +3,7 @@
 The step loop needs a write that never waits, and to know when a client's buffer is full. A reply
 needs to hear of a disconnect without a task of its own. Requests are parsed one at a time: those
 pipelined behind wait as bytes in the `ClientSocket`, which goes on reading and so sees a close.
-This file and `websocket.py` hold all use of uvicorn's internals.
+This file, `websocket.py` and `listening.py` hold the subclasses of uvicorn's internal classes.
 """
 
 from __future__ import annotations

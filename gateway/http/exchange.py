@@ -28,7 +28,10 @@ _TRACEPARENT = re.compile(TRACEPARENT)
 
 
 class Exchange:
-    """The `Caller` of an HTTP or WebSocket request."""
+    """One HTTP or WebSocket request, with the means to read its body and send its reply.
+
+    It is the `Caller` that the lower layers see.
+    """
 
     __slots__ = (
         "_held",
@@ -99,8 +102,9 @@ class Exchange:
 
     @contextmanager
     def holding(self) -> Iterator[Hold]:
-        """It counts for at most a quarter of the budget, so that nothing is too large ever to fit.
+        """Give a function that counts bytes against the budget until the block ends.
 
+        They count for at most a quarter of the budget, so that nothing is too large ever to fit.
         The function also raises once the client has left.
         """
         held = 0

@@ -17,7 +17,10 @@ _FRAMING_PER_BODY_BYTE = 8
 
 
 class RequestFraming:
-    """Where one request has got to. A head and a chunked body both end with a blank line."""
+    """Tracks how much of one request has come, and cuts the next piece of it.
+
+    A head and a chunked body both end with a blank line, so a piece ends at the first of those.
+    """
 
     __slots__ = ("_allowance", "_body_left", "_tail", "in_body")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HttpLimits:
-    """Each is the option of the same name. Times are in seconds."""
+    """The limits on a connection, each from the option of the same name. Times are in seconds."""
 
     max_body_bytes: int
     request_timeout: float

@@ -46,13 +46,13 @@ _MAX_UNPACKED_SCORES = 1 << 15
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class _Running(NamedTuple):
+class _LinkedRequest(NamedTuple):
     request: FailoverRequest
     held_bytes: int
 
 
 class Link:
-    """Runs one gateway's requests, and sends it their steps."""
+    """Serves one gateway that uses this process as its engine: requests in, steps out."""
 
     def __init__(self, exchange: Exchange, socket: WebSocket, model: ServedModel) -> None:
         self._exchange = exchange
@@ -61,7 +61,7 @@ class Link:
         self._owner = exchange.owner
         self._socket = socket
         self._reads_packed = PACKED_SCORES in socket.query_params
-        self._running: dict[str, _Running] = {}
+        self._running: dict[str, _LinkedRequest] = {}
         """By the gateway's id for a request."""
         self._step: list[Delta] = []
         self._has_step = asyncio.Event()
@@ -85,10 +85,10 @@ class Link:
 
     async def _read(self) -> None:
         while True:
-            await self._obey(await self._socket.receive_bytes())
+            await self._run_commands(await self._socket.receive_bytes())
             await take_turn()
 
-    async def _obey(self, message: bytes) -> None:
+    async def _run_commands(self, message: bytes) -> None:
         context_length = self._model.info.context_length
         async for command in read_commands(message, context_length):
             self._end(command if isinstance(command, str) else command.id)
@@ -164,7 +164,7 @@ class Link:
             budget.give_back(self._owner, size)
             raise
         submitted = FailoverRequest(self._model.pool, request, array("I"), None, 0, set())
-        self._running[their_id] = _Running(submitted, size)
+        self._running[their_id] = _LinkedRequest(submitted, size)
 
         def listener(delta: Delta, now: float) -> None:
             delta.request_id = their_id
@@ -178,12 +178,12 @@ class Link:
 
         wants_scores = request.sampling.prompt_logprobs is not None
         try:
-            submitted.open(self._minding_scores(listener) if wants_scores else listener)
+            submitted.open(self._with_prompt_scores(listener) if wants_scores else listener)
         except ApiError:
             self._end(their_id)
             raise
 
-    def _minding_scores(self, listener: Listener) -> Listener:
+    def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
 
         def on_delta(delta: Delta, now: float) -> None:

@@ -1,7 +1,7 @@
 """A FastAPI route that keeps FastAPI's OpenAPI document, and reads the body our way.
 
-FastAPI's own handler minds the Content-Type, has no size limit, echoes input in its errors, and
-costs more than the rest of a short request.
+FastAPI's own handler depends on the Content-Type, has no size limit, echoes input in its errors,
+and costs more than the rest of a short request.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _ALREADY_SENT = _AlreadySent()
 
 
 class Route(APIRoute):
-    """An endpoint takes `request`, its path parameters, and perhaps `body`.
+    """A route whose endpoint takes `request`, its path parameters, and perhaps `body`.
 
     It returns a `Response`, a value to send as JSON, or None if it has replied by itself. A
     route with any other parameter, or with a dependency, is refused as it is defined.

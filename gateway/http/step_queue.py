@@ -1,7 +1,11 @@
-"""A queue for work that comes in small steps, of which a client can cause any number.
+"""Shares the event loop between callbacks, of which clients can cause any number.
 
-All such steps share a few milliseconds of each pass of the event loop. However many clients cause
-them, every stream is served between one pass and the next.
+A step here is one short call, such as parsing a piece of a socket's input. It is not an engine's
+step. All steps share a few milliseconds of each pass of the loop, so that every stream is served
+between one pass and the next.
+
+`gateway.pacing` does the same for coroutines. A socket's callback cannot await, and a task for each
+would cost more than the step, so these wait in a plain queue with a share of its own.
 """
 
 from __future__ import annotations
@@ -42,7 +46,7 @@ def queue_step(step: Callable[[], object]) -> None:
 
 
 def charge(seconds: float) -> None:
-    """For a queued step that leaves the loop work which no clock here would see."""
+    """Take time off this pass's share, for work that a queued step leaves the loop to do later."""
     global _deadline
     _deadline -= seconds
 

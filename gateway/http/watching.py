@@ -10,9 +10,10 @@ from gateway.http.exchange import Exchange
 
 
 class WatchConnection:
-    """A `with` block in which the callbacks are called. It raises if the client has left already.
+    """A `with` block that is told when its client leaves, or can be written to again.
 
-    A connection has one watcher. An inner block takes over from an outer one for good.
+    It raises if the client has left already. A connection has one watcher, so an inner block takes
+    over from an outer one, which is not told again.
     """
 
     __slots__ = ("_exchange", "on_disconnect", "on_writable")

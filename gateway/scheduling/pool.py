@@ -9,7 +9,10 @@ from gateway.scheduling.routers import PrefixRouter, Router
 
 
 class Pool:
-    """Chooses an engine for each request. `HealthChecks` decides which engines are in it."""
+    """The engines that serve one model. It chooses one of them for each request.
+
+    `HealthChecks` decides which engines are in it.
+    """
 
     def __init__(self, router: Router | None = None) -> None:
         self.ready: list[Engine] = []
@@ -30,6 +33,7 @@ class Pool:
     def candidates(
         self, request: EngineRequest, tried: Collection[Engine], weights: str | None
     ) -> list[Engine]:
+        """The ready engines that have the request's adapter and these weights, and are untried."""
         return [
             engine
             for engine in self.ready

@@ -37,7 +37,7 @@ class Router(Protocol):
 
 
 class PrefixRouter:
-    """Remembers where each block of ids went."""
+    """Sends a prompt to the engine that last got its prefix, which is likely to have it cached."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, tuple[str, int]] = OrderedDict()

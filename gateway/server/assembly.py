@@ -36,7 +36,7 @@ from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
 
 
 class Gateway:
-    """One of each part, for the life of the process. No part knows of this class."""
+    """Holds one of each part, for the life of the process. No part knows of this class."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

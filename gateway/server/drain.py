@@ -13,7 +13,7 @@ from gateway.server.assembly import Gateway
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1
+_ERROR_DELIVERY_SECONDS = 1
 """How long the error events of streams that a drain has cut are given to reach their clients."""
 
 
@@ -34,7 +34,7 @@ class Drain:
         for model in gateway.models:
             for engine in (*model.pool.ready, *model.pool.leaving):  # What came over a link.
                 engine.abort_all(Failure(Fault.UNAVAILABLE, message))
-        self.deadline = monotonic() + _LAST_WORDS_SECONDS
+        self.deadline = monotonic() + _ERROR_DELIVERY_SECONDS
         await self._wait_while(
             lambda: gateway.clients.open_requests or gateway.clients.with_undelivered()
         )

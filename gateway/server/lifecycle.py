@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-class Server:
+class GatewayProcess:
     """Runs the HTTP server and the engines until a signal, and then drains."""
 
     def __init__(self, settings: Settings, vllm_arguments: Sequence[str]) -> None:
@@ -108,4 +108,4 @@ async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 65536, hard))
     # A thread that renders a long prompt must hand the GIL to the step loop soon.
     sys.setswitchinterval(0.0005)
-    await Server(settings, vllm_arguments).run()
+    await GatewayProcess(settings, vllm_arguments).run()

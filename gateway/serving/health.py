@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 1.0
 _IDLE_INTERVAL = 10.0
-_PAUSED_PATIENCE = 10  # A paused engine's scheduler does not answer while it loads new weights.
+_PAUSED_FACTOR = 10  # A paused engine's scheduler does not answer while it loads new weights.
 _HUNG = Failure(Fault.BROKE, "The engine hung.")
 
 
@@ -67,7 +67,7 @@ class HealthChecks:
             self.pool.ready.remove(engine)
             on_change()
 
-    async def see_out(self, engine: Engine) -> None:
+    async def close_when_idle(self, engine: Engine) -> None:
         """Close an engine once its streams have ended. Until then it may still hang."""
         self.pool.leaving.append(engine)
         # An engine that is draining may have stopped listening, and still be sending. So it is hung
@@ -107,7 +107,7 @@ class HealthChecks:
         return True
 
     async def _ask_scheduler(self, engine: Engine) -> None:
-        timeout = self._stall_timeout * (_PAUSED_PATIENCE if engine.paused else 1)
+        timeout = self._stall_timeout * (_PAUSED_FACTOR if engine.paused else 1)
         await _unless_hung(engine, engine.wait_for_step(), timeout)
 
     async def _judge(self, engine: Engine, probe: Awaitable[bool]) -> _Verdict:

@@ -32,7 +32,7 @@ def reserve_standard_output() -> None:
 
 
 class RequestLog:
-    """Takes lines on the event loop, and drops the oldest if too many wait."""
+    """Queues log lines for the thread that writes them, and drops the oldest if too many wait."""
 
     def __init__(self) -> None:
         self._lines: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING)

@@ -27,7 +27,7 @@ OnModel = Callable[[ModelInfo, Tokenizer], None]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OwnEngineOptions:
-    """For the one engine that this process runs itself."""
+    """The options of an engine that this process runs itself, in place of upstreams."""
 
     model: str
     kind: Literal["local", "vllm"] | None
@@ -105,14 +105,14 @@ async def _load_vllm(options: OwnEngineOptions, on_model: OnModel) -> Engine:
 
 async def _load_local(options: OwnEngineOptions, on_model: OnModel) -> Engine:
     try:
-        from gateway.engines.local import LocalEngine, Weights
+        from gateway.engines.local import LocalEngine, LocalModel
     except ModuleNotFoundError as error:
         raise StartupError(
             f"The local engine needs {error.name}: install tokenwire with the `local` extra, "
             "or point --upstream at a running vLLM."
         ) from None
     source = options.tokenizer or options.model
-    weights = await asyncio.to_thread(Weights, options.model, options.dtype)
+    weights = await asyncio.to_thread(LocalModel, options.model, options.dtype)
     tokenizer = await asyncio.to_thread(load_tokenizer, source)
     await asyncio.to_thread(weights.prepare_grammars, source)
     on_model(weights.info, tokenizer)

@@ -15,7 +15,14 @@ from detok import Tokenizer
 from detok.encoders import PROBES
 from gateway.engines.link import LinkEngine
 from gateway.engines.model_info import ModelInfo, load_tokenizer
-from gateway.engines.remote import Card, RemoteEngine, Server, UnfitError, make_session, resolve
+from gateway.engines.remote import (
+    RemoteEngine,
+    Server,
+    UnfitError,
+    UpstreamCard,
+    make_session,
+    resolve,
+)
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.timing import fair_timeout
 from gateway.engines.vllm_http import VllmHttpEngine
@@ -47,7 +54,7 @@ class Upstreams:
         self._health = health
         self._session = make_session(options.api_key)
         self._addresses: dict[str, set[str]] = {url: set() for url in options.urls}
-        self._base: Card
+        self._base: UpstreamCard
         self._tokenizer: Tokenizer
         self._info: ModelInfo
 
@@ -182,13 +189,13 @@ class Upstreams:
                 try:
                     await self._health.serve(engine, self._take_shortest_context)
                 except asyncio.CancelledError:  # Its address has left the DNS, or we are exiting.
-                    await self._health.see_out(engine)
+                    await self._health.close_when_idle(engine)
                     raise
-                tasks.create_task(self._health.see_out(engine))
+                tasks.create_task(self._health.close_when_idle(engine))
             await asyncio.sleep(_RETRY_INTERVAL)
 
 
-async def _cards_when_ready(server: Server) -> list[Card]:
+async def _cards_when_ready(server: Server) -> list[UpstreamCard]:
     if await server.status("/health") >= 500:
         raise aiohttp.ClientError("The server is not ready.")
     return await server.cards()

@@ -1,4 +1,4 @@
-"""The engine protocol on top of vLLM's core client."""
+"""The `Engine` that runs vLLM's engine core as a child of this process."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ class VllmEngine(Engine):
     def __init__(self, core: Core, stall_timeout: float) -> None:
         super().__init__("vllm")
         self._core = core
-        self._scored: dict[str, int] = {}
-        """How many alternatives each request that wants scores asked for."""
+        self._top_counts: dict[str, int] = {}
+        """How many alternatives each request that wants logprobs asked for."""
         self._stats_by_rank: dict[int, Any] = {}
         self._sender = Sender(core, self._on_unsent)
 
@@ -90,7 +90,7 @@ class VllmEngine(Engine):
             self._sender.refuse(request.id, failure)
             return
         if request.sampling.logprobs is not None:
-            self._scored[request.id] = request.sampling.logprobs
+            self._top_counts[request.id] = request.sampling.logprobs
         if self._tracer:
             self._tracer.on_start(request)
         self._sender.add(request)
@@ -104,7 +104,7 @@ class VllmEngine(Engine):
         self._fail(request_id, failure)
 
     def _forget(self, request_id: str) -> None:
-        self._scored.pop(request_id, None)
+        self._top_counts.pop(request_id, None)
         for observer in self._observers:
             observer.on_end(request_id)
 
@@ -130,7 +130,7 @@ class VllmEngine(Engine):
         for observer in self._observers:
             observer.on_step(step)
         if step.packed_logprobs is not None:
-            self._deliver(self._scored_deltas(step.outputs, step.packed_logprobs))
+            self._deliver(self._deltas_with_infos(step.outputs, step.packed_logprobs))
         elif step.outputs:
             self._deliver(
                 [
@@ -141,22 +141,22 @@ class VllmEngine(Engine):
                 ]
             )
 
-    def _scored_deltas(self, outputs: list[Any], packed: Any) -> list[Delta]:
+    def _deltas_with_infos(self, outputs: list[Any], packed: Any) -> list[Delta]:
         # One conversion for the whole step: slicing arrays for each request costs more.
         ids = packed.logprob_token_ids.tolist()
         logprobs = numpy.fmax(packed.logprobs, LOWEST_LOGPROB).tolist()
         starts = packed.cu_num_generated_tokens or range(len(outputs))
         deltas = []
         for output, start in zip(outputs, starts, strict=False):
-            scores = None
-            if (width := self._scored.get(output.request_id)) is not None:
+            infos = None
+            if (width := self._top_counts.get(output.request_id)) is not None:
                 rows = range(start, start + len(output.new_token_ids))
-                scores = [_score(ids[row], logprobs[row], width) for row in rows]
-            deltas.append(self._delta(output, scores))
+                infos = [_info_of(ids[row], logprobs[row], width) for row in rows]
+            deltas.append(self._delta(output, infos))
         return deltas
 
-    def _delta(self, output: Any, scores: list[TokenInfo] | None) -> Delta:
-        delta = Delta(output.request_id, output.new_token_ids, None, scores)
+    def _delta(self, output: Any, infos: list[TokenInfo] | None) -> Delta:
+        delta = Delta(output.request_id, output.new_token_ids, None, infos)
         if (prompt := output.new_prompt_logprobs_tensors) is not None:
             ids, logprobs = prompt.logprob_token_ids.numpy(), prompt.logprobs.numpy()
             delta.prompt_scores = PackedScores.of(ids, logprobs)
@@ -174,7 +174,7 @@ class VllmEngine(Engine):
         return delta
 
 
-def _score(ids: list[int], logprobs: list[float], width: int) -> TokenInfo:
+def _info_of(ids: list[int], logprobs: list[float], width: int) -> TokenInfo:
     """A row holds the actual token, then the likeliest ones."""
     if not width:
         return TokenInfo(logprobs[0], [])

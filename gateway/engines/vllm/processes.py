@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
-_KEEPER = "trap '' HUP INT TERM; read _; kill -s KILL 0"
+_KILL_GROUP_AT_EOF = "trap '' HUP INT TERM; read _; kill -s KILL 0"
 
 
 def isolate_children() -> None:
@@ -44,6 +44,8 @@ def _lifeline() -> tuple[Connection[Any, Any], Connection[Any, Any]]:
 
 
 class _IsolatedProcess(SpawnProcess):
+    """A spawned process that starts its own session, and the shell that will kill it."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The child calls this function first, and only then unpickles its target, which takes
         # the many seconds of importing vLLM.
@@ -53,5 +55,5 @@ class _IsolatedProcess(SpawnProcess):
 def _start_session(lifeline: Connection[Any, Any]) -> SpawnProcess:
     os.setsid()
     with lifeline:
-        subprocess.Popen(["/bin/sh", "-c", _KEEPER], stdin=lifeline.fileno())
+        subprocess.Popen(["/bin/sh", "-c", _KILL_GROUP_AT_EOF], stdin=lifeline.fileno())
     return SpawnProcess.__new__(SpawnProcess)

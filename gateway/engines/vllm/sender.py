@@ -17,9 +17,10 @@ _LARGE_SCHEMA = 1 << 15
 
 
 class Sender:
-    """Three queues: quick requests for the event loop, and a thread each for slow and slowest.
+    """Converts requests to vLLM's and sends them: quick ones on the event loop, others in threads.
 
-    A request waits as it was submitted, and is converted only when its turn comes. So a backlog
+    There are three queues, so that slow and very slow requests each delay only their like. A
+    request waits as it was submitted, and is converted only when its turn comes. So a long queue
     makes no copies and no threads, and a request that is aborted meanwhile costs nothing more.
     """
 

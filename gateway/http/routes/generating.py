@@ -50,14 +50,14 @@ def make_router(
         async def chat(request: Request, body: Any) -> None:
             await run(Exchange.of(request), protocol.decode(body), None)
 
-        async def take_turn(request: Request, conversation_id: str, body: Any) -> None:
+        async def chat_in_conversation(request: Request, conversation_id: str, body: Any) -> None:
             await run(Exchange.of(request), protocol.decode(body), conversation_id)
 
         _add(router, protocol, chat)
         _add(
             router,
             protocol,
-            take_turn,
+            chat_in_conversation,
             path=CONVERSATION_PATH + protocol.path,
             name="create_turn",
             tags=["conversations"],

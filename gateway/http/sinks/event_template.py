@@ -27,7 +27,7 @@ class _Blocked:
 
 
 class EventTemplate:
-    """The `TokenFastPath` of one choice of a stream."""
+    """One choice's event as bytes, with gaps for an id and its text. It is a `TokenFastPath`."""
 
     __slots__ = ("_id_is_first", "_needs_text", "_template", "_writer")
 

@@ -24,8 +24,8 @@ _STREAM_OVERHEAD = 4096
 _PIECE_BYTES = 64 << 10
 
 
-class Keeper(Protocol):
-    """Holds the streams, and shares memory among them."""
+class StreamKeeper(Protocol):
+    """What a kept stream needs of `ResumableStreams`, which holds all and limits their memory."""
 
     accounting: Accounting
     tag: str
@@ -41,16 +41,23 @@ class Keeper(Protocol):
 
 
 class KeptStream:
-    """A generation's sink. Its request is accounted when the generation ends, whoever reads it."""
+    """The sink of a resumable stream. It keeps the events, and any connection may read them.
+
+    Its request is counted and logged when the generation ends, whoever reads it.
+    """
 
     def __init__(
-        self, keeper: Keeper, exchange: Exchange, generation: Generation, encoder: ReplyEncoder
+        self,
+        keeper: StreamKeeper,
+        exchange: Exchange,
+        generation: Generation,
+        encoder: ReplyEncoder,
     ) -> None:
         self.id = keeper.tag + secrets.token_urlsafe(24)
         self.owner = exchange.owner
         self.encoder = encoder
         self.events = EventLog()
-        self.readers: list[Reader] = []
+        self.readers: list[KeptStreamReader] = []
         self.is_opening = True
         self.unread_for = 0.0
         self.has_ended = False
@@ -86,7 +93,7 @@ class KeptStream:
         exchange.connection.transport.is_trusted = True
         if len(self.readers) >= _MAX_READERS:  # The oldest is likely a connection that died unseen.
             self.readers.pop(0).exchange.connection.transport.abort()
-        reader = Reader(self, exchange, after)
+        reader = KeptStreamReader(self, exchange, after)
         self.readers.append(reader)
         try:
             await reader.run(headers)
@@ -132,7 +139,7 @@ class KeptStream:
             self.keeper.grow(self, events.size - before)
 
 
-class Reader:
+class KeptStreamReader:
     """Sends a stream's events to one connection: new ones at once, and old ones piece by piece."""
 
     def __init__(self, stream: KeptStream, exchange: Exchange, after: int) -> None:
