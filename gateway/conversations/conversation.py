@@ -19,7 +19,10 @@ from gateway.threads import run_sized
 
 
 class Conversation:
-    """It belongs to its caller's key, and to one model, as its ids mean nothing to another."""
+    """One conversation, as one request sees it.
+
+    It belongs to its caller's key, and to one model, as its ids mean nothing to another.
+    """
 
     def __init__(
         self, conversations: Conversations, caller: Caller, model_root: str, conversation_id: str

@@ -1,7 +1,7 @@
 """Hands on an aiohttp response's body from the socket's own callback.
 
 Iterating over the body wakes a task for each token, which costs more than the token. So for the
-length of one response this stands between the transport and aiohttp's protocol. aiohttp still does
+length of one response this stands between the transport and aiohttp's handler. aiohttp still does
 all the parsing, and its connection goes back to its pool as usual.
 """
 

@@ -31,7 +31,7 @@ _TEXT_BYTES_PER_TOKEN = 8
 
 
 class Planner:
-    """Holds a request against one model, and fills in what it leaves out."""
+    """Checks a request against one model, fills in what it leaves out, and makes its `Job`."""
 
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, pool: Pool, max_choices: int) -> None:
         self._info = info
@@ -139,7 +139,7 @@ class Planner:
         return job
 
     def _check_options(self, options: GenerationOptions) -> bool:
-        """False if the engine may yet refuse them."""
+        """Refuse ids that the model lacks. False if the engine may yet refuse the options."""
         has_the_ids = (
             self._check_ids(options.logit_bias, "logit_bias")
             & self._check_ids(options.stop_token_ids, "stop_token_ids")

@@ -201,7 +201,7 @@ class Link:
         return on_delta
 
     async def _plan(self, request: EngineRequest) -> Job:
-        """Hold a request to the same schema and the same model checks as one that came by HTTP."""
+        """Give a request the same schema and model checks as one that came by HTTP."""
         prompt, sampling = request.prompt, request.sampling
         biases = sampling.logit_bias or {}
         values: dict[str, Any] = asdict(request) | asdict(sampling)
