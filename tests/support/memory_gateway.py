@@ -7,8 +7,10 @@ module's calls, and its clock moves only in `pass_time`, so no test depends on t
 
 import asyncio
 import json
+import os
 import selectors
 import time
+from unittest import mock
 
 import httpx
 
@@ -84,9 +86,13 @@ class Reply:
         self._sent.put_nowait({"type": "websocket.receive", "bytes": data})
         self._gateway.settle()
 
+    def delay_sends(self):
+        """What the request's own task sends waits for `read_on`. The step loop may still write."""
+        self._has_room.clear()
+
     def stop_reading(self):
         self.writer.is_full = True
-        self._has_room.clear()
+        self.delay_sends()
 
     def read_on(self):
         self.writer.is_full = False
@@ -125,7 +131,9 @@ class MemoryGateway(httpx.BaseTransport):
 
     def __init__(self, tokenizer, engines=1, **settings):
         self.loop = _Loop()
-        self.parts = self.call(lambda: Gateway(Settings(**settings)))
+        with mock.patch.dict(os.environ, clear=True):  # `Settings` would read the user's own.
+            chosen = Settings(**settings)
+        self.parts = self.call(lambda: Gateway(chosen))
         self.parts.request_log.close()  # It would write to the test run's own output.
         self.app = self.parts.make_app()
         self.http = httpx.Client(transport=self, base_url="http://localhost", trust_env=False)

@@ -1,15 +1,18 @@
 import json
+import re
 from functools import cache
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from detok import Tokenizer
-from gateway.chat.events import MessageBuilder
+from gateway.chat.events import MessageBuilder, PartDelta, PartEnd, PartStart
 from gateway.chat.forced_calls import forced_call_grammar
+from gateway.chat.messages import Reasoning, Text
 from gateway.chat.rendering.base import Prompt
 from gateway.chat.rendering.template import Context
 from harness.tools import TOOLS
@@ -141,3 +144,51 @@ def test_gemmas_own_spellings(toy):
     assert parse(dialect_of(toy, None, "gemma4"), [text])[2] == [
         ("find", {"a-b": None, "$ref": [None, "x,y:None"]})
     ]
+
+
+def parts_in(events):
+    """Each part's kind, name and text. Fails unless each starts, grows and ends before the next."""
+    parts, is_open = [], False
+    for event in events:
+        assert is_open != isinstance(event, PartStart)
+        if isinstance(event, PartStart):
+            assert bool(event.call_id) == bool(event.name) == (event.kind == "call")
+            parts.append([event.kind, event.name, ""])
+        assert event.kind == parts[-1][0]
+        if isinstance(event, PartDelta):
+            parts[-1][2] += event.text
+        is_open = not isinstance(event, PartEnd)
+    assert not is_open
+    return parts
+
+
+def parts_of(message):
+    kinds = {Text: "text", Reasoning: "reasoning"}
+    return [
+        [kinds[type(p)], "", p.text] if type(p) in kinds else ["call", p.name, p.arguments]
+        for p in message.parts
+    ]
+
+
+@pytest.mark.parametrize("name", [*REPLIES, "think", "none", "forced"])
+@given(data=st.data(), is_whole=st.booleans())
+@settings(max_examples=60)
+def test_events_are_well_formed_and_fold_to_the_collected_message(toy, name, data, is_whole):
+    """For replies that are whole, cut, or put together from stretches of a whole one."""
+    dialect, chat = dialect_of(toy, None, name if name != "forced" else None), REQUEST
+    whole = REPLIES.get(name, REPLIES["hermes"])
+    if name == "forced":
+        chat, whole = replace(chat, tool_choice="required"), f"[{as_json(OSLO)}, {as_json(ROME)}]"
+    words = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|.", whole, re.DOTALL)
+    places = st.integers(0, len(words))
+    stretches = st.just(whole) | st.builds(lambda a, b: "".join(words[a:b]), places, places)
+    text = "".join(data.draw(st.lists(stretches, max_size=3)))
+    reading = dialect.reading(chat, Prompt([], ""), True)
+
+    parser, (*pieces, last) = reading.make_parser(), split(data, text)
+    events = [event for piece in pieces for event in parser.feed([], piece)]
+    streamed = parts_in(events + parser.finish([], last, is_whole=is_whole))
+    collected = MessageBuilder()
+    collected.add(reading.make_parser().finish([], text, is_whole=is_whole))
+    assert streamed == parts_of(collected.message())
+    assert parser.has_called == any(kind == "call" for kind, _, _ in streamed)

@@ -1,7 +1,9 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 
+from gateway.engines.base import Failure, Fault
 from gateway.settings import Settings
 from harness.scripted import HANG, chain, paced
 from tests.support.memory_engine import BREAK, FULL, REFUSE, breaks_after, chained
@@ -225,3 +227,43 @@ def test_resume_from_a_whole_output_repeats_no_text(gateway, ids):
         gateway, prompt=PROMPT, resume_from=ids("Hello world"), max_tokens=2, stop="world!"
     )
     assert (reply.text, reply.ending) == ("", ("length", None))
+
+
+def test_a_paused_engine_keeps_its_streams(fleet):
+    def pause(request):
+        fleet.used[0].paused = True
+        return [7, 2.0 * STALL_SECONDS, EOS]
+
+    fleet.take_turns(pause)
+    assert fleet.generate_slowly(2 * STALL_SECONDS + 1).ids == [7, EOS]
+    assert len(fleet.requests) == 1
+
+
+def test_choices_share_one_allowance_of_broken_engines(gateway):
+    """Each choice breaks one engine, and all of them together may break only two."""
+    *engines, spare = Fleet(gateway, 4).engines
+    for seconds, engine in enumerate(engines, 1):
+        engine.script = [7, float(seconds), BREAK]
+    spare.script = [HANG]
+    in_turn = iter([*engines, spare, spare, spare])
+
+    with mock.patch.object(gateway.pool, "choose", lambda *_: next(in_turn)):
+        reply = gateway.start("/v1/generate", {"prompt": PROMPT, "n": 3})
+        for _ in range(4):
+            gateway.pass_time(1)
+    assert len(spare.requests) == 2
+    assert "too many" in Streamed.of(read_events(reply.finish())).error["message"]
+
+
+def test_a_moved_stream_does_not_score_its_prompt_again(fleet, sdk):
+    fleet.take_turns(breaks_after(2), chained)
+    reply = sdk.completions.create(model="toy", prompt=PROMPT, echo=True, logprobs=0, max_tokens=4)
+    assert reply.choices[0].logprobs.token_logprobs == [None, -2, -0.5, -0.5, -0.5, -0.5]
+    assert [request.sampling.prompt_logprobs for request in fleet.requests] == [0, None]
+
+
+def test_the_gateways_own_shortage_is_held_against_no_engine(fleet):
+    fleet.take_turns([Failure(Fault.LOCAL, "No descriptor is left.")])
+    response = fleet.gateway.http.post("/v1/generate", json={"prompt": PROMPT})
+    assert refusal(response, 503).code == "overloaded"
+    assert [engine.suspect.is_set() for engine in fleet.used] == [False]

@@ -280,3 +280,18 @@ def test_arguments_nested_too_deep(gateway):
     function = {"name": "f", "arguments": "[" * 2000 + "]" * 2000}
     messages = [{"role": "assistant", "tool_calls": [{"function": function}]}]
     refusal(gateway.http.post("/v1/chat/completions", json={"messages": messages}))
+
+
+def test_continuous_usage_counts_ids_that_had_no_chunk(gateway, engine, ids):
+    engine.script = ids("철수")
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = chunks_of(
+        gateway, "/v1/chat/completions", **HELLO, max_tokens=6, stream_options=options
+    )
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [0, 3, 6, 6]
+
+
+def test_each_choice_echoes_its_own_prompt(sdk, engine):
+    engine.script = [EOS]
+    reply = sdk.completions.create(model="toy", prompt=["up", "down"], n=2, echo=True)
+    assert [choice.text for choice in reply.choices] == ["up", "up", "down", "down"]

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support.sse import generate, refusal
+
+EOS = 1
+
+
+def test_max_tokens_is_cut_to_the_room_that_the_prompt_leaves(gateway, engine):
+    reply = generate(gateway, prompt=[5] * 4095, max_tokens=100)
+    assert (engine.last.sampling.max_tokens, reply.ending) == (1, ("length", None))
+
+
+def test_a_models_default_and_cap_for_max_tokens(new_gateway, toy):
+    gateway = new_gateway()
+    (engine,) = gateway.add_model("capped", toy, max_tokens=5, max_tokens_cap=8).ready
+    for asked, given in ((None, 5), (7, 7), (9, 8)):
+        generate(gateway, model="capped", prompt=[5], max_tokens=asked)
+        assert engine.last.sampling.max_tokens == given
+
+
+@pytest.mark.parametrize(
+    ("param", "value"), [("stop_token_ids", [10**6]), ("logit_bias", {"1000000": 1})]
+)
+def test_no_engine_gets_an_id_that_the_model_lacks(gateway, engine, param, value):
+    engine.script = [EOS]
+    response = gateway.http.post("/v1/generate", json={"prompt": [5], param: value})
+    assert refusal(response).param == param
+    assert not engine.requests
