@@ -114,7 +114,7 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
 
 
-class _Choice(BaseModel):
+class _ChoiceFields(BaseModel):
     index: int
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None
@@ -134,7 +134,7 @@ class CompletionLogprobs(BaseModel):
     text_offset: list[int]
 
 
-class CompletionChoice(_Choice):
+class CompletionChoice(_ChoiceFields):
     """One continuation of one prompt."""
 
     text: str
@@ -200,7 +200,7 @@ class ReplyMessage(BaseModel):
     tool_calls: list[ReplyToolCall] | None = None
 
 
-class ChatChoice(_Choice):
+class ChatChoice(_ChoiceFields):
     """One answer to the chat."""
 
     message: ReplyMessage

@@ -76,7 +76,7 @@ class _SamplingParts(msgspec.Struct):
     structured_outputs: Raw = _NIL
 
 
-class _Grammar(msgspec.Struct, forbid_unknown_fields=True):
+class _GrammarParts(msgspec.Struct, forbid_unknown_fields=True):
     json: Annotated[str, msgspec.Meta(max_length=MAX_SCHEMA_BYTES)] | None = None
     json_object: bool | None = None
 
@@ -167,7 +167,7 @@ async def _measure_request(part: Raw, context_length: int) -> None:
     if len(part) - len(request.prompt) - len(grammar) > SHORT_BYTES or _count(grammar) > 2:
         raise ValueError("its settings are too long")
     await take_turn()
-    decode(grammar, type=_Grammar | None)
+    decode(grammar, type=_GrammarParts | None)
     await take_turn()
 
 

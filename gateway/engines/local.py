@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from gateway.engines.base import (
+    FAILED_ENDINGS,
     Delta,
     Engine,
     EngineRequest,
@@ -255,5 +256,5 @@ def _step(request_id: str, steps: Iterator[Delta | None]) -> Delta | None:
         failure = Failure(Fault.REFUSED, str(error))
     except Exception:
         log.exception("The local engine failed a request.")
-        failure = Failure(Fault.BROKE, "The engine failed this request.")
+        failure = FAILED_ENDINGS["error"]
     return Delta(request_id, [], failure=failure)

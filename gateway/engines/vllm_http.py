@@ -62,7 +62,7 @@ class _Readiness(msgspec.Struct):
     reason: str
 
 
-class _Body(aiohttp.Payload):
+class _RequestPayload(aiohttp.Payload):
     """A request's bytes, which are let go once they are sent. A reply may last for minutes."""
 
     _autoclose = True
@@ -234,7 +234,7 @@ class VllmHttpEngine(RemoteEngine):
             self._fail(request.id, Failure(Fault.REFUSED, "The request is not valid Unicode."))
             return
         self._unsent_bytes += len(data)
-        body = _Body(data, self._on_release)
+        body = _RequestPayload(data, self._on_release)
         task = self._running[request.id] = self._spawn(self._serve(pending, body))
         task.add_done_callback(lambda _: body.release())
 
@@ -242,7 +242,7 @@ class VllmHttpEngine(RemoteEngine):
         self._unsent_bytes -= size
         self._schedule_batch()
 
-    async def _serve(self, pending: _PendingRequest, body: _Body) -> None:
+    async def _serve(self, pending: _PendingRequest, body: _RequestPayload) -> None:
         request_id = pending.request.id
         try:
             failure = await self._post(pending, body)
@@ -268,7 +268,7 @@ class VllmHttpEngine(RemoteEngine):
         elif request_id in self._listeners:
             self._queue(pending)
 
-    async def _post(self, pending: _PendingRequest, body: _Body) -> Failure | None:
+    async def _post(self, pending: _PendingRequest, body: _RequestPayload) -> Failure | None:
         """How the request failed unless its output has finished, or None to send it again."""
         request, started = pending.request, monotonic()
         headers = {"traceparent": request.traceparent} if request.traceparent else None
