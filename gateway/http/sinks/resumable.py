@@ -58,7 +58,11 @@ class ResumableStreams:
 
     @property
     def awaits_readers(self) -> bool:
-        return any(len(usage.delivered) < len(usage.streams) for usage in self._by_owner.values())
+        """Whether some stream has not been sent to its end, or a reply with one is still open."""
+        return any(
+            stream.readers or stream.id not in self._by_owner[stream.owner].delivered
+            for stream in self.streams.values()
+        )
 
     async def answer(self, exchange: Exchange, answer: Answer) -> None:
         generation = await answer.model.prepare(answer.job, exchange)
