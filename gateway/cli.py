@@ -87,8 +87,8 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
 
     reserve_standard_output()
-    if settings.upstream:  # transformers imports torch wherever it finds it, which takes seconds.
-        sys.modules["torch"] = None  # type: ignore[assignment]
+    if settings.upstream:
+        _hide_torch()
     gc.set_threshold(20_000)  # Loading and serving make many objects, and few cycles.
 
     import uvloop
@@ -100,6 +100,7 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
 
 
 def _tokens(model: str, text: str | None, ids: str | None) -> None:
+    _hide_torch()
     from gateway.engines.model_info import load_tokenizer
     from gateway.tokens import parse_ids, print_tokens
 
@@ -111,6 +112,11 @@ def _tokens(model: str, text: str | None, ids: str | None) -> None:
         except UnicodeDecodeError:
             raise StartupError("TEXT is not valid UTF-8.") from None
     print_tokens(tokenizer, token_ids)
+
+
+def _hide_torch() -> None:
+    """transformers imports torch wherever it finds it, which takes seconds."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def _set_up_logs() -> None:
