@@ -22,6 +22,8 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789eE", b"000000000..")
 
 @dataclass(frozen=True, slots=True)
 class ValueCount:
+    """How many values a JSON text holds."""
+
     total: int
     compound: int
     """Strings, arrays and objects, which cost several times what a number does."""

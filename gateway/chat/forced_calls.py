@@ -31,17 +31,17 @@ def _any_call_grammar(tools: list[Tool], *, parallel: bool) -> Grammar:
     definitions: dict[str, Any] = {}
     calls = []
     for number, tool in enumerate(tools):
-        home = f"tool{number}"
-        schema = _rehomed(_arguments(tool), home)
+        prefix = f"tool{number}"
+        schema = _with_moved_references(_arguments(tool), prefix)
         for section in ("$defs", "definitions"):
-            definitions |= {f"{home}_{k}": v for k, v in _section(schema, section).items()}
-        definitions[home] = schema
+            definitions |= {f"{prefix}_{k}": v for k, v in _section(schema, section).items()}
+        definitions[prefix] = schema
         calls.append(
             {
                 "type": "object",
                 "properties": {
                     "name": {"type": "string", "enum": [tool.name]},
-                    "arguments": {"$ref": f"#/$defs/{home}"},
+                    "arguments": {"$ref": f"#/$defs/{prefix}"},
                 },
                 "required": ["name", "arguments"],
                 "additionalProperties": False,
@@ -60,15 +60,15 @@ def _section(schema: dict[str, Any], name: str) -> dict[str, Any]:
     return section if isinstance(section, dict) else {}
 
 
-def _rehomed(value: Any, home: str) -> Any:
+def _with_moved_references(value: Any, prefix: str) -> Any:
     """A copy whose references still hold inside a schema of several tools."""
     if isinstance(value, list):
-        return [_rehomed(item, home) for item in value]
+        return [_with_moved_references(item, prefix) for item in value]
     if not isinstance(value, dict):
         return value
-    copy = {key: _rehomed(item, home) for key, item in value.items()}
+    copy = {key: _with_moved_references(item, prefix) for key, item in value.items()}
     if isinstance(reference := copy.get("$ref"), str) and reference.startswith("#"):
         section, _, rest = reference[2:].partition("/")
         hoisted = section in ("$defs", "definitions")
-        copy["$ref"] = f"#/$defs/{home}_{rest}" if hoisted else f"#/$defs/{home}{reference[1:]}"
+        copy["$ref"] = f"#/$defs/{prefix}_{rest}" if hoisted else f"#/$defs/{prefix}{reference[1:]}"
     return copy

@@ -92,7 +92,7 @@ def open_turn(tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None
 
     if prefill and (cut := matches.cut_reply()):
         ids = tree.ids_to(cut)
-        turn = after(cut, complete, len(ids), Prompt.of_ids(ids, dialect.tokenizer))
+        turn = after(cut, complete, len(ids), Prompt.of_ids(ids, dialect.tokenizer, chat))
         if not thought_of(prefill) and len(cut.details) > len(prefill.tool_calls):
             turn.dropped_thought = cut.details[:1]
         return turn

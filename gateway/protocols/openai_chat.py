@@ -52,14 +52,14 @@ class ChatCompletionEncoder(OpenAIEncoder):
     CHUNK_OBJECT = "chat.completion.chunk"
     COLLECTED_OBJECT = "chat.completion"
 
-    __slots__ = ("_calls", "_has_extras", "_is_all_text", "_says_every_id", "_shows_logprobs")
+    __slots__ = ("_calls", "_has_extras", "_is_all_text", "_sends_empty_chunks", "_shows_logprobs")
 
     def __init__(self, body: ChatRequest, context: ReplyContext) -> None:
         super().__init__(body, context)
         self._is_all_text = context.is_all_text
         self._shows_logprobs = _shows_logprobs(body)
         self._has_extras = self._ids or self._bytes
-        self._says_every_id = self._has_extras or self._shows_logprobs or not self._text
+        self._sends_empty_chunks = self._has_extras or self._shows_logprobs or not self._text
         self._calls = [0] * body.n
         """How many each choice has started."""
 
@@ -69,7 +69,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         else:
             delta = self._delta(update.index, events) if self._text else {}
         opening = self._open(update.index) if self._unopened else b""
-        if not (self._says_every_id or update.finish_reason or any(delta.values())):
+        if not (self._sends_empty_chunks or update.finish_reason or any(delta.values())):
             self._sent += len(update.token_ids)
             return opening
         return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))

@@ -49,6 +49,9 @@ async def run_chat_turn(
     adapter = model.planner.adapter_for(options.model)
 
     def check() -> Grammar | None:
+        # Only replies are left out of this sum, as templates cut the reasoning out of those.
+        letters = sum(len(m.text) for m in chat.messages if m.role != "assistant")
+        model.planner.check_letters(letters, "messages")
         chat.check_arguments()
         return dialect.grammar(chat)
 
@@ -87,7 +90,7 @@ async def run_chat_turn(
 
 
 class ParsedReply:
-    """The `ReplyEncoder` of a chat. It parses each update, and shows the parts to the others."""
+    """The `ReplyEncoder` of a chat. It parses each update for the protocol and the recorder."""
 
     __slots__ = (
         "_encoder",
@@ -122,7 +125,7 @@ class ParsedReply:
         self._messages[update.index].add(self._parse(update))
 
     def choice(self, update: Update) -> dict[str, Any]:
-        self._name_the_finish(update)
+        self._mark_finish_with_calls(update)
         return self._encoder.choice(update, self._messages.pop(update.index).message())
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
@@ -135,11 +138,11 @@ class ParsedReply:
         else:
             is_whole = reason == "stop" and not isinstance(update.stop_reason, str)
             events = self._parsers[index].finish(update.token_ids, update.text, is_whole=is_whole)
-            self._name_the_finish(update)
+            self._mark_finish_with_calls(update)
         if self._recorder is not None:
             self._recorder.observe(update, events)
         return events
 
-    def _name_the_finish(self, update: Update) -> None:
+    def _mark_finish_with_calls(self, update: Update) -> None:
         if update.finish_reason == "stop" and self._parsers[update.index].has_called:
             update.finish_reason = "tool_calls"

@@ -40,7 +40,8 @@ class Encoder(Protocol):
     """After a choice's first, an event depends only on its ids and text, and changes nothing.
 
     Then most events are made from a template, and the encoder never sees them. A job with
-    logprobs or stop strings takes no fast path, whatever its encoder says.
+    logprobs or stop strings takes no fast path, whatever its encoder says. To make the template,
+    `event` is called with a `msgspec.Raw` as the id and as the text, which it may only pass on.
     """
     long_values: LongValues
     """Fills in the marks that the encoder's bytes and values may hold."""
@@ -84,4 +85,4 @@ class Answer:
     commit: Callable[[], Awaitable[None]] | None = None
     """Runs after the generation succeeds, and before the client can know that it did."""
     gather: Callable[[Update], None] | None = None
-    """Is shown the whole output of a collected reply, a slice at a time, before all else."""
+    """For a collected reply: gets all output in slices, before `commit` and the encoder run."""

@@ -10,7 +10,8 @@ from detok import Tokenizer
 from gateway.chat.families import Family
 from gateway.chat.messages import ChatInput
 
-ENDING_LETTERS = 1 << 16
+_ENDING_LETTERS = 1 << 16
+_MOST_IDS_PER_LETTER = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +23,21 @@ class Prompt:
     """Its last text, from which a parser learns whether the reply starts inside a thought."""
 
     @classmethod
-    def of_ids(cls, ids: list[int], tokenizer: Tokenizer) -> Prompt:
+    def of_text(cls, ids: list[int], text: str, chat: ChatInput) -> Prompt:
+        return cls(ids, text[-_letters_of_ending(chat) :])
+
+    @classmethod
+    def of_ids(cls, ids: list[int], tokenizer: Tokenizer, chat: ChatInput) -> Prompt:
         """For a prompt that was never text."""
-        ending = tokenizer.decode(ids[-ENDING_LETTERS:], skip_special_tokens=False)
-        return cls(ids, ending[-ENDING_LETTERS:])
+        last_ids = ids[-_MOST_IDS_PER_LETTER * _letters_of_ending(chat) :]
+        return cls.of_text(ids, tokenizer.decode(last_ids, skip_special_tokens=False), chat)
+
+
+def _letters_of_ending(chat: ChatInput) -> int:
+    """Enough to hold the start of the reply, also of a long one that the model goes on with."""
+    if not chat.continues_last_message:
+        return _ENDING_LETTERS
+    return _ENDING_LETTERS + len(chat.messages[-1].text) + len(chat.messages[-1].reasoning)
 
 
 @dataclass(frozen=True, slots=True)

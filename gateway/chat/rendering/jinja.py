@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from gateway.chat.messages import ChatInput, Message, ToolCall, grammar_while_thinking
-from gateway.chat.rendering.base import ENDING_LETTERS, CannotExtendError, Prompt, RendererSetup
+from gateway.chat.rendering.base import CannotExtendError, Prompt, RendererSetup
 from gateway.chat.rendering.markers import Markers
 from gateway.chat.rendering.template import PLACEHOLDER, ChatTemplate, Context
 from gateway.errors import BadRequestError, quoted
@@ -49,7 +49,8 @@ class JinjaRenderer:
 
     def render(self, chat: ChatInput) -> Prompt:
         context = self._context(chat)
-        return self._encode(self.template.render(list(map(self._escape, chat.messages)), context))
+        messages = list(map(self._escape, chat.messages))
+        return self._encode(self.template.render(messages, context), chat)
 
     def extend(self, chat: ChatInput, known: int, last_id: int) -> Prompt:
         after_reply = self._text_after(chat.messages[:known], chat.messages[known:], chat)
@@ -63,7 +64,7 @@ class JinjaRenderer:
                 "the model ended a turn that the template keeps open for a result"
             )
 
-        prompt = self._encode(after_reply[start:])
+        prompt = self._encode(after_reply[start:], chat)
         stands_in = end_id == self.template.end_of_turn and last_id in self._other_ends
         if last_id == end_id or stands_in:
             del prompt.ids[0]  # The model has written it. After a reply that was cut, we do.
@@ -83,8 +84,8 @@ class JinjaRenderer:
             raise CannotExtendError("the template moves text from earlier turns to the last one")
         return rendered.rpartition(PLACEHOLDER)[2] if PLACEHOLDER in rendered else ""
 
-    def _encode(self, rendered: str) -> Prompt:
-        return Prompt(self.markers.encode(rendered), rendered[-ENDING_LETTERS:])
+    def _encode(self, rendered: str, chat: ChatInput) -> Prompt:
+        return Prompt.of_text(self.markers.encode(rendered), rendered, chat)
 
     def _context(self, chat: ChatInput) -> Context:
         variables = self._variables(chat)

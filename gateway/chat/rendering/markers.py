@@ -15,7 +15,7 @@ from typing import Any
 
 from detok import Tokenizer
 
-_WEDGE = "\udfff"
+_SEPARATOR = "\udfff"
 """Stands for no text. It keeps two texts from joining into a marker."""
 _WINDOW = 1 << 16
 """Letters for one call into C, which holds the GIL until it returns."""
@@ -23,6 +23,8 @@ _NORMALIZING_WINDOW = 1024  # A run of combining marks takes time that grows wit
 
 
 class Markers:
+    """Escapes the markers in users' text, and encodes a prompt so that they stay text."""
+
     def __init__(self, tokenizer: Tokenizer, template: str, in_replies: Collection[str]) -> None:
         """`in_replies` are the reasoning and tool markers, which assistant history may keep."""
         self._tokenizer = tokenizer
@@ -39,7 +41,7 @@ class Markers:
         letters = sorted({token[0] for token in ids})
         self._disguises = {letter: chr(0xD800 + i) for i, letter in enumerate(letters)}
         self._originals = {ord(new): old for old, new in self._disguises.items()} | {
-            ord(_WEDGE): ""
+            ord(_SEPARATOR): ""
         }
         # A tokenizer that normalizes before it looks for markers also finds their look-alikes.
         wide = "".join(chr(ord(t[0]) + 0xFEE0) + t[1:] for t in ids if "!" <= t[0] <= "~")
@@ -56,7 +58,7 @@ class Markers:
             if is_reply and match[0] in self._in_replies:
                 # A template may cut such a marker out, and so join the text on both sides.
                 joins = start and not text[start - 1].isspace()
-                pieces.append(_WEDGE + match[0] if joins else match[0])
+                pieces.append(_SEPARATOR + match[0] if joins else match[0])
                 done = match.end()
             else:
                 pieces.append(self._disguises[text[start]])

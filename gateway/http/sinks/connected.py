@@ -14,7 +14,7 @@ from gateway.serving.encoding import Answer
 
 # Estimates of memory, for the budget.
 _BYTES_PER_WAITING_ID = 16
-_BYTES_PER_WAITING_SCORE = 14
+_BYTES_PER_WAITING_LOGPROB = 14
 
 
 class ConnectedReply:
@@ -82,4 +82,6 @@ class ConnectedReply:
             self._most_waiting += more
             width = self._generation.job.requests[0].sampling.logprobs
             scores = 0 if width is None else width + 1
-            self._exchange.hold(more * (_BYTES_PER_WAITING_ID + _BYTES_PER_WAITING_SCORE * scores))
+            self._exchange.hold(
+                more * (_BYTES_PER_WAITING_ID + _BYTES_PER_WAITING_LOGPROB * scores)
+            )
