@@ -14,6 +14,7 @@ from unittest import mock
 
 import httpx
 
+from gateway import pacing
 from gateway.engines.model_info import ModelInfo
 from gateway.http.chunk_writer import UnframedWriter
 from gateway.http.connection import SCOPE_KEY
@@ -165,7 +166,9 @@ class MemoryGateway(httpx.BaseTransport):
 
     def settle(self):
         """Run until all that is left waits for the client, the clock or a thread."""
-        self.loop.run_forever()
+        # Or a slow machine would share the loop out differently, and merge other events.
+        with mock.patch.object(pacing, "monotonic", self.loop.time):
+            self.loop.run_forever()
 
     def call(self, function):
         """Call `function` on the event loop, and settle."""
