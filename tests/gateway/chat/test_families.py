@@ -24,7 +24,7 @@ class BareRenderer:
 
     def render(self, chat):
         ids = [i for m in chat.messages for i in (*self._tokenizer.encode_plain(m.text), START)]
-        return Prompt.of_ids(ids, self._tokenizer)
+        return Prompt.of_ids(ids, self._tokenizer, chat)
 
 
 class IdParser:
