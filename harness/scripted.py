@@ -31,6 +31,14 @@ def paced(steps, seconds):
     return [item for step in steps for item in (step, float(seconds))]
 
 
+def held(steps, count, released):
+    """The first `count` steps, and the rest once the event `released` is set."""
+    yield from steps[:count]
+    while not released.is_set():
+        yield 0.01
+    yield from steps[count:]
+
+
 class ScriptedVllm:
     """`script` is a list of steps, or makes one from a request's body.
 

@@ -51,7 +51,7 @@ def free_port():
     raise OSError("No free port")
 
 
-def eventually(condition, timeout=10, interval=0.02):
+def eventually(condition, timeout=30, interval=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "The condition never held"

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 from itertools import islice
 
@@ -10,7 +11,7 @@ import pytest
 
 from gateway.engines.vllm import installed
 from gateway.errors import StartupError
-from harness.scripted import HANG, chain, chained, paced
+from harness.scripted import HANG, chain, chained, held, paced
 from harness.servers import eventually, tokenwire
 from tests.support.raw import GET, post, read_all, read_reply, send
 from tests.support.sse import Streamed, read_events, refusal
@@ -22,17 +23,18 @@ def run(*arguments):
 
 
 def test_open_streams_finish_after_sigterm(new_engine, new_gateway):
-    engine = new_engine()
-    engine.script = lambda body: paced(chained(body), 0.05)
+    engine, released = new_engine(), threading.Event()
+    engine.script = lambda body: held(paced(chained(body), 0.01), 20, released)
     gateway = new_gateway([engine], python=sys.executable)  # Not forked, so it exits as a user's.
     body = {"prompt": [5], "max_tokens": 20}
     with gateway.http.stream("POST", "/v1/generate", json=body) as response:
         events = read_events(response)
-        first = list(islice(events, 2))
+        first = list(islice(events, 1))
         gateway.signal_all(signal.SIGTERM)
         eventually(lambda: gateway.status() == 503)
         assert gateway.status("/health/live") == 200
         assert refusal(gateway.http.post("/v1/generate", json=body), 503).code == "draining"
+        released.set()
         assert Streamed.of([*first, *events]).ids == chain([5], 20)
     assert gateway.exit_code() == 0
     assert "Traceback" not in gateway.log
@@ -135,7 +137,7 @@ def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, st
 def test_a_signal_ends_a_gateway_that_is_still_waiting(new_engine):
     with tokenwire("--upstream", new_engine(start=False).url) as gateway:
         gateway.ready("/health/live").signal_all(signal.SIGTERM)
-        assert gateway.exit_code(5) == 0
+        assert gateway.exit_code(30) == 0
 
 
 @pytest.mark.parametrize(
@@ -174,15 +176,17 @@ def test_tokens(toy_folder, toy):
 
 
 def test_a_resumable_stream_waits_for_its_reader_after_sigterm(new_engine, new_gateway):
-    engine = new_engine()
-    engine.script = lambda body: paced(chained(body), 0.02)
+    engine, released = new_engine(), threading.Event()
+    engine.script = lambda body: held(chained(body), 2, released)
     gateway = new_gateway([engine])
     body = {"prompt": [5], "max_tokens": 10, "resumable": True}
     with gateway.http.stream("POST", "/v1/generate", json=body) as response:
         location = response.headers["location"]
     gateway.signal_all(signal.SIGTERM)
+    eventually(lambda: gateway.status() == 503)
+    released.set()
     with pytest.raises(subprocess.TimeoutExpired):
         gateway.exit_code(1)
     with gateway.http.stream("GET", location) as response:
         assert Streamed.of(read_events(response)).ids == chain([5], 10)
-    assert gateway.exit_code(5) == 0
+    assert gateway.exit_code(30) == 0

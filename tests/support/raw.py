@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import socket
 import threading
 import time
@@ -53,6 +54,22 @@ def push(client, data):
         for start in range(0, len(data), 1 << 16):
             client.sendall(data[start : start + (1 << 16)])
     client.settimeout(30)
+
+
+def cpu_before_a_reply(server):
+    """The seconds of CPU that the server uses while a trivial request waits for its answer.
+
+    A reading counts only if no answer has come by then, so a pause of this process adds nothing.
+    """
+    process = psutil.Process(server.process.pid)
+    with send(server, GET) as client:
+        before = counted = sum(process.cpu_times()[:2])
+        while True:
+            reading = sum(process.cpu_times()[:2])
+            if select.select([client], [], [], 0.01)[0]:
+                assert read_reply(client)[0] == 200
+                return counted - before
+            counted = reading
 
 
 @contextlib.contextmanager

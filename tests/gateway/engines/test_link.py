@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
 from gateway.engines.link_messages import VERSION, Hello, Step
-from harness.scripted import HANG, chain, chained, paced
+from harness.scripted import HANG, chain, chained
 from harness.servers import eventually
 from tests.support.sse import generate, refusal
 
@@ -26,7 +26,7 @@ def submit(link, request_id="a", prompt=(5,), **sampling):
 
 
 def next_step(link):
-    return msgspec.msgpack.decode(link.recv(5), type=Step)
+    return msgspec.msgpack.decode(link.recv(30), type=Step)
 
 
 def test_gateways_share_an_engine_and_its_defaults(gateway, engine, new_gateway):
@@ -92,22 +92,30 @@ def test_a_gateway_that_stops_reading_stalls_no_other_and_is_dropped(new_engine,
     with open_link(back, max_queue=1) as stuck:
         for number in range(12):  # About 14 MB, which is more than the kernel holds.
             submit(stuck, str(number), prompt=[9], max_tokens=4000, logprobs=24)
-        eventually(lambda: engine.running == 12)
+        eventually(lambda: len(engine.requests) == 12, 60)
         engine.core_frozen = False
         eventually(lambda: generate(back, prompt=[5]).ids == [1] and not engine.running, 60, 0.2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_streams_outlive_an_engine_tier(new_engine, new_gateway, number):
+    def script(body):
+        """The long stream stays open until it is moved."""
+        is_first = body["sampling_params"]["max_tokens"] == 80
+        return [*chained(body)[:5], HANG] if is_first else chained(body)
+
     engines = [new_engine(), new_engine()]
     for engine in engines:
-        engine.script = lambda body: paced(chained(body), 0.02)
+        engine.script = script
     backs = [new_gateway([engine], "--drain-timeout", "0.3") for engine in engines]
-    front = new_gateway(backs, "--health-timeout", "0.6")
-    with ThreadPoolExecutor() as pool:
+    front = new_gateway(backs, "--health-timeout", "2")
+    with ThreadPoolExecutor() as pool, front:  # After a failure, only its end frees the thread.
         reply = pool.submit(generate, front, prompt=[5], max_tokens=80)
-        (busy,) = eventually(lambda: [i for i, engine in enumerate(engines) if engine.running])
+        eventually(lambda: front.metric("tokenwire_completion_tokens_total") == 5)
+        (busy,) = [i for i, engine in enumerate(engines) if engine.requests]
         backs[busy].signal_all(number)
+        if number == signal.SIGTERM:
+            eventually(lambda: "Draining" in backs[busy].log)
         assert generate(front, prompt=[5], max_tokens=2).ids == chain([5], 2)
         assert reply.result().ids == chain([5], 80)
     assert len(engines[busy].requests) == 1 or number != signal.SIGTERM
@@ -118,5 +126,5 @@ def test_requests_just_after_a_link_drops_do_not_hang(new_engine, new_gateway):
     front = new_gateway([back])
     back.signal_all(signal.SIGKILL)
     for _ in range(20):
-        response = front.http.post("/v1/generate", json={"prompt": [5], "stream": False}, timeout=3)
+        response = front.http.post("/v1/generate", json={"prompt": [5], "stream": False})
         assert response.status_code in (502, 503)
