@@ -1,6 +1,8 @@
 import contextlib
 import os
+import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import openai
@@ -16,6 +18,23 @@ pytest.register_assert_rewrite("tests.support.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 allow_forking()
+if not find_spec("vllm"):  # transformers imports torch wherever it finds it, which takes seconds.
+    sys.modules["torch"] = None
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Many tests mostly wait, so more workers than cores help. Named files run without workers."""
+    return 0 if any(".py" in argument for argument in config.args) else 4
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share something costly to load go to one worker."""
+    for item in items:
+        if "local" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("local"))
+        elif "load" in item.fixturenames or "smollm2" in item.name:
+            item.add_marker(pytest.mark.xdist_group("tokenizers"))
 
 
 @pytest.fixture(scope="session")
@@ -98,5 +117,6 @@ def new_gateway(stack):
 @pytest.fixture(scope="session")
 def local():
     """The real model on the local engine."""
-    with tokenwire(MODEL, "--engine", "local") as server:
+    # torch's threads spin while they wait for each other, which is very slow on busy cores.
+    with tokenwire(MODEL, "--engine", "local", env={"OMP_NUM_THREADS": "1"}) as server:
         yield server.ready(timeout=900)

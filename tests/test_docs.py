@@ -14,8 +14,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(
     r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(data: .*?)^```)?", re.DOTALL | re.MULTILINE
 )
+MARKS = {"sh": [], "python": [pytest.mark.slow]}  # Each of these takes seconds to import.
 EXAMPLES = [
-    pytest.param(*example, id=f"{page.stem}-{number}")
+    pytest.param(*example, id=f"{page.stem}-{number}", marks=MARKS[example[0]])
     for page in PAGES
     for number, example in enumerate(EXAMPLE.findall(page.read_text()))
 ]

@@ -14,7 +14,7 @@ SOURCES = [
     "google-t5/t5-small",
     "google-bert/bert-base-cased",
     "mistral_folder",
-    "tekken_folder",
+    pytest.param("tekken_folder", marks=pytest.mark.slow),
 ]
 PROSE = "Hello, world! It isn't far to Zürich. 철수라는 你好 🫠\nA second line?"
 

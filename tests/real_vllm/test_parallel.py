@@ -5,8 +5,6 @@ import signal
 
 import psutil
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.servers import MODEL, eventually, standin, tokenwire, vllm_serve
 from tests.support.contract import EngineContract
@@ -91,6 +89,9 @@ class TestTwoRanks(SeveralIdsAStep):
 
 def test_two_shards_compute_the_model_and_die_with_the_gateway(tmp_path):
     """SmolLM2's nine heads cannot be halved, so this is a small random model of its kind."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"hidden_size": 256, "head_dim": 64, "intermediate_size": 128}
     config = AutoConfig.from_pretrained(MODEL, **sizes, initializer_range=0.2)

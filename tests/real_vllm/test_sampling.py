@@ -5,8 +5,6 @@ import json
 import openai
 import pydantic
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from harness.servers import MODEL, standin, tokenwire, vllm_serve
 from tests.support.sse import generate
@@ -43,6 +41,9 @@ def real(request, ours):
 
 @pytest.fixture(scope="module")
 def network():
+    import torch
+    from transformers import AutoModelForCausalLM
+
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
 
 
@@ -53,6 +54,8 @@ def encode(load):
 
 def logprobs_of(network, ids):
     """Row i is the distribution of the id after `ids[i]`."""
+    import torch
+
     return network(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
@@ -118,6 +121,8 @@ def test_the_tail_is_cut(real, network, encode, cut):
     ids=["repetition", "presence", "frequency"],
 )
 def test_a_penalty(real, network, encode, penalty, text):
+    import torch
+
     prompt = encode(text)
     output = generate(real, **LOOP | {"prompt": prompt, "max_tokens": 8}, **penalty).ids
     logits = network(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]

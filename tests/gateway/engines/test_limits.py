@@ -37,6 +37,7 @@ from tests.gateway.engines.peers import (
     short_passes,
 )
 from tests.gateway.engines.test_link import next_step, open_link, submit
+from tests.support.raw import cpu_before_a_reply
 from tests.support.sse import generate
 
 MILLION = 1_000_000
@@ -97,9 +98,8 @@ def test_one_message_to_an_engine(tier, name):
     with ThreadPoolExecutor() as threads:
         result = threads.submit(send)
         while not result.done():
-            before = sum(process.cpu_times()[:2])
-            tier.http.get("/health/live")
-            longest = max(longest, sum(process.cpu_times()[:2]) - before)
+            longest = max(longest, cpu_before_a_reply(tier))
+            time.sleep(0.005)
             memory.append(process.memory_info().rss)
     assert result.result() == outcome
     assert longest < 0.5 and max(memory) - memory[0] < 150 << 20
@@ -168,6 +168,7 @@ def test_prompt_scores_cross_a_link_in_either_form(gateway, new_gateway):
         assert next_step(link).deltas[0].prompt_scores == [TokenInfo(-2.0, [(4, -1.0), (6, -2.0)])]
 
 
+@pytest.mark.slow
 def test_long_steps_from_an_engine():
     rows = 100_000
     scores = PackedScores.of(numpy.ones((rows, 20)), -numpy.ones((rows, 20)))
@@ -212,6 +213,7 @@ def test_commands_for_a_slow_engine_are_not_encoded_ahead():
     uvloop.run(scenario())
 
 
+@pytest.mark.slow
 def test_two_million_prompt_scores_from_an_upstream(new_engine):
     upstream, rows = new_engine(), 100_000
     row = {i: {"logprob": -i / 7, "rank": i, "decoded_token": '}},{"'} for i in range(20, 0, -1)}

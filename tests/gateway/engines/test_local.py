@@ -1,14 +1,15 @@
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pydantic
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
-from harness.servers import MODEL, eventually, tokenwire
+from harness.servers import MODEL, QUIET, ROOT, eventually, tokenwire
 from tests.support.contract import EngineContract
 from tests.support.sse import generate, refusal
 
@@ -21,9 +22,10 @@ class TestLocal(EngineContract):
 
     def check_engine_is_idle(self, server):
         process = psutil.Process(server.process.pid)
-        eventually(lambda: process.cpu_percent(0.3) < 20)
+        eventually(lambda: process.cpu_percent(0.5) < 5)
 
 
+@pytest.mark.slow
 class TestLocalOverTheLink(EngineContract):
     @pytest.fixture(scope="class")
     @classmethod
@@ -37,28 +39,29 @@ class TestLocalOverTheLink(EngineContract):
 
 
 @pytest.fixture(scope="module")
-def network():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def reference():
+    command = [sys.executable, "-m", "tests.gateway.engines.reference"]
+    env = os.environ | QUIET | {"OMP_NUM_THREADS": "1"}
+    cases = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+    # More than one chunk of prefill.
+    assert min(len(cases[name]["prompt"]) for name in ("long", "scored")) > 256
+    return cases
 
 
-@pytest.mark.parametrize("penalty", [1.0, 1.3])
-def test_greedy_ids_equal_generate(local, network, load, penalty):
-    prompt = load(MODEL).encode("Once upon a time, " * 70)  # More than one chunk of prefill.
-    expected = network.generate(
-        torch.tensor([prompt]), do_sample=False, max_new_tokens=12, repetition_penalty=penalty
-    )
-    reply = generate(local, prompt=prompt, temperature=0, max_tokens=12, repetition_penalty=penalty)
-    assert reply.ids == expected[0, len(prompt) :].tolist()
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["long", "penalized"])
+def test_greedy_ids_equal_generate(local, reference, name):
+    case = reference[name]
+    body = {"temperature": 0, "max_tokens": 12, "repetition_penalty": case["penalty"]}
+    assert generate(local, prompt=case["prompt"], **body).ids == case["ids"]
 
 
-def test_prompt_scores_equal_a_forward_pass(local, network):
-    prompt = list(range(1000, 1300))
-    with torch.no_grad():
-        rows = network(torch.tensor([prompt])).logits[0].log_softmax(-1)
-    body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0}
+@pytest.mark.slow
+def test_prompt_scores_equal_a_forward_pass(local, reference):
+    case = reference["scored"]
+    body = {"prompt": case["prompt"], "echo": True, "logprobs": 0, "max_tokens": 0}
     logprobs = local.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
-    expected = [rows[i, token_id].item() for i, token_id in enumerate(prompt[1:])]
-    assert logprobs["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+    assert logprobs["token_logprobs"][1:] == pytest.approx(case["scores"], abs=1e-3)
 
 
 def test_a_seed_gives_the_same_ids_alone_and_in_company(local):
