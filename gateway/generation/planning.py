@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,12 @@ _TEXT_BYTES_PER_TOKEN = 8
 """Twice what ordinary text has, so that a long context can always be filled."""
 
 
+def not_served(model: str, served: Iterable[str]) -> ApiError:
+    names = ", ".join(map(repr, served))
+    message = f"The model {quoted(model)} is not served here. Available: {names}."
+    return ApiError(404, "model_not_found", message, "model")
+
+
 class Planner:
     """Checks a request against one model, fills in what it leaves out, and makes its `Job`."""
 
@@ -50,12 +56,7 @@ class Planner:
             return None
         if model in self._pool.adapters:
             return model
-        raise self.not_served(model)
-
-    def not_served(self, model: str) -> ApiError:
-        served = ", ".join(map(repr, [*self._info.names, *self._pool.adapters]))
-        message = f"The model {quoted(model)} is not served here. Available: {served}."
-        return ApiError(404, "model_not_found", message, "model")
+        raise not_served(model, [*self._info.names, *self._pool.adapters])
 
     def check_choices(self, count: int) -> None:
         if count > self._max_choices:

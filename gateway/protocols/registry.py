@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from gateway.protocols import native, openai_chat, openai_completions
@@ -15,9 +16,11 @@ COMPLETION_PROTOCOLS: list[WireProtocol[Any, Completion]] = [
     openai_completions.PROTOCOL,
 ]
 CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [openai_chat.PROTOCOL]
+_IN_A_CONVERSATION = re.compile(r"^/conversations/[^/]+")
 
 
 def error_shape_of(path: str) -> ErrorShape:
     """For a request's path, which may be that of a protocol under a conversation."""
+    path = _IN_A_CONVERSATION.sub("", path)
     protocols: list[WireProtocol[Any, Any]] = [*COMPLETION_PROTOCOLS, *CHAT_PROTOCOLS]
-    return next((p.error_shape for p in protocols if path.endswith(p.path)), error_body)
+    return next((p.error_shape for p in protocols if p.path == path), error_body)

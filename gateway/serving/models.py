@@ -13,7 +13,7 @@ from gateway.errors import BadRequestError, UnavailableError
 from gateway.generation.generation import Generation
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
-from gateway.generation.planning import Planner
+from gateway.generation.planning import Planner, not_served
 from gateway.generation.runtime import Runtime
 from gateway.threads import run_sized
 
@@ -100,7 +100,10 @@ class Models:
 
     def find(self, name: str | None) -> ServedModel:
         """The model that has this name, or an adapter of this name. No name means the default."""
+        default = self.default  # With no model yet, the error is that one is loading.
+        if not name:
+            return default
         for model in self._models:
-            if not name or name in model.info.names or name in model.pool.adapters:
+            if name in model.info.names or name in model.pool.adapters:
                 return model
-        raise self.default.planner.not_served(name or "")
+        raise not_served(name, [n for m in self._models for n in (*m.info.names, *m.pool.adapters)])
