@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from functools import cache
@@ -18,6 +19,7 @@ pytest.register_assert_rewrite("tests.support.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 allow_forking()
+gc.set_threshold(20_000)  # As the gateway does. Imports make many objects, and few cycles.
 if not find_spec("vllm"):  # transformers imports torch wherever it finds it, which takes seconds.
     sys.modules["torch"] = None
 
@@ -35,6 +37,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("local"))
         elif "load" in item.fixturenames or "smollm2" in item.name:
             item.add_marker(pytest.mark.xdist_group("tokenizers"))
+
+
+def pytest_collection_finish():
+    """Or a full collection would walk every module, and stall a test that times its event loop."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -74,9 +74,10 @@ MESSAGES = {
     "many aborts": (lambda: array_of(FULL, b"\xa0"), None),
     "deep": (lambda: msgspec.Raw(b"\x91" * MILLION + b"\x00"), None),
 }  # fmt: skip
+MARKS = {"many requests": pytest.mark.slow}
 
 
-@pytest.mark.parametrize("name", MESSAGES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in MESSAGES])
 def test_one_message_to_an_engine(tier, name):
     make, outcome = MESSAGES[name]
     commands = make()
