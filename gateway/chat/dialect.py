@@ -9,9 +9,9 @@ from detok import Tokenizer
 from gateway.chat.families import Family, choose_family
 from gateway.chat.forced_calls import forced_call_grammar
 from gateway.chat.messages import ChatInput, NamedTool, grammar_while_thinking
-from gateway.chat.parsing.base import ReplyFormat, ReplyReading
+from gateway.chat.parsing.base import ParsingPlan, ReplyFormat
 from gateway.chat.parsing.forced import ForcedCallParser
-from gateway.chat.parsing.plain import PLAIN_READING, PlainFormat
+from gateway.chat.parsing.plain import PLAIN_PARSING, PlainFormat
 from gateway.chat.parsing.response_template import ResponseTemplateFormat
 from gateway.chat.rendering.base import Prompt, Renderer, RendererSetup
 from gateway.chat.rendering.jinja import JinjaRenderer
@@ -79,13 +79,15 @@ class Dialect:
             )
         return chat.answer_grammar
 
-    def reading(self, chat: ChatInput, prompt: Prompt, skip_special_tokens: bool) -> ReplyReading:
+    def plan_parsing(
+        self, chat: ChatInput, prompt: Prompt, skip_special_tokens: bool
+    ) -> ParsingPlan:
         """How the reply to `prompt` is parsed."""
         if not chat.is_constrained:
-            return self.reply_format.reading(chat, prompt.ending, skip_special_tokens)
+            return self.reply_format.plan_parsing(chat, prompt.ending, skip_special_tokens)
         if self.reply_format.opens_reasoning(prompt.ending):
             raise grammar_while_thinking()
         if not chat.forces_call:
-            return PLAIN_READING
+            return PLAIN_PARSING
         name = chat.tool_choice.name if isinstance(chat.tool_choice, NamedTool) else None
-        return ReplyReading(lambda: ForcedCallParser(name))
+        return ParsingPlan(lambda: ForcedCallParser(name))

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from gateway.errors import ApiError
 from gateway.serving.chat_turn import ChatTurn
-from gateway.serving.completion import Completion
+from gateway.serving.completion import CompletionInput
 
 Body = TypeVar("Body", bound=BaseModel)
-Decoded = TypeVar("Decoded", ChatTurn, Completion)
+Decoded = TypeVar("Decoded", ChatTurn, CompletionInput)
 
 ErrorShape = Callable[[ApiError], dict[str, Any]]
 

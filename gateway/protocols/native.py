@@ -9,14 +9,14 @@ from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import bytes_of, decode_options, error_body
-from gateway.serving.completion import Completion
+from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
 from gateway.serving.long_values import LongValues
 from schemas.native import GenerateReply, GenerateRequest
 
 
-def decode(body: GenerateRequest) -> Completion:
+def decode(body: GenerateRequest) -> CompletionInput:
     if body.resumable and not body.stream:
         raise BadRequestError("resumable needs a stream.", "resumable")
     options = decode_options(body)
@@ -24,7 +24,7 @@ def decode(body: GenerateRequest) -> Completion:
     options.resume_from = body.resume_from
     if "logprobs" in body.fields or body.top_logprobs:
         options.logprobs = body.top_logprobs
-    return Completion(
+    return CompletionInput(
         prompts=[body.prompt],
         add_special_tokens=body.add_special_tokens,
         options=options,

@@ -14,12 +14,12 @@ from gateway.generation.job import TokenInfos, Update
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import decode_options, error_body
 from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder
-from gateway.serving.completion import Completion
+from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from schemas import openai
 
 
-def decode(body: openai.CompletionRequest) -> Completion:
+def decode(body: openai.CompletionRequest) -> CompletionInput:
     if body.max_tokens == 0 and not body.echo:
         raise BadRequestError("max_tokens must be at least 1 without echo.", "max_tokens")
     options = decode_options(body)
@@ -27,7 +27,7 @@ def decode(body: openai.CompletionRequest) -> Completion:
     options.logprobs = 0 if body.logprobs is None and "logprobs" in body.fields else body.logprobs
     options.prompt_logprobs = options.logprobs if body.echo else None
     is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
-    return Completion(
+    return CompletionInput(
         prompts=cast(list[str | list[int]], [body.prompt] if is_one else body.prompt),
         add_special_tokens=body.add_special_tokens,
         options=options,

@@ -9,9 +9,9 @@ from gateway.protocols import native, openai_chat, openai_completions
 from gateway.protocols.base import ErrorShape, WireProtocol
 from gateway.protocols.common import error_body
 from gateway.serving.chat_turn import ChatTurn
-from gateway.serving.completion import Completion
+from gateway.serving.completion import CompletionInput
 
-COMPLETION_PROTOCOLS: list[WireProtocol[Any, Completion]] = [
+COMPLETION_PROTOCOLS: list[WireProtocol[Any, CompletionInput]] = [
     native.PROTOCOL,
     openai_completions.PROTOCOL,
 ]

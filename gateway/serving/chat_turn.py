@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gateway.caller import Caller
 from gateway.chat.events import MessageBuilder, PartEvent
 from gateway.chat.messages import ChatInput
-from gateway.chat.parsing.base import ReplyReading
+from gateway.chat.parsing.base import ParsingPlan
 from gateway.conversations.conversation import Conversation
 from gateway.conversations.recorder import Recorder
 from gateway.engines.base import Grammar
@@ -69,17 +69,17 @@ async def run_chat_turn(
                 options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
             )
 
-    reading = dialect.reading(chat, prompt, options.skip_special_tokens)
+    parsing = dialect.plan_parsing(chat, prompt, options.skip_special_tokens)
     options = replace(
         options,
         grammar=grammar,
         more_eos_ids=dialect.renderer.eos_ids,
-        visible_special_ids=reading.visible_special_ids,
+        visible_special_ids=parsing.visible_special_ids,
     )
     job = model.plan(options, [prompt.ids], caller, param="messages")
-    context = ReplyContext(job, model.tokenizer, options.model or model.name, reading.is_all_text)
+    context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
     recorder = stored.recorder if stored else None
-    reply = ParsedReply(turn.make_encoder(context), reading, options.n, recorder)
+    reply = ParsedReply(turn.make_encoder(context), parsing, options.n, recorder)
     answer = Answer(model, job, reply, turn.stream, gather=reply.gather)
     if stored is None:
         await send(answer)
@@ -102,14 +102,14 @@ class ParsedReply:
     )
 
     def __init__(
-        self, encoder: ChatEncoder, reading: ReplyReading, choices: int, recorder: Recorder | None
+        self, encoder: ChatEncoder, parsing: ParsingPlan, choices: int, recorder: Recorder | None
     ) -> None:
         self._encoder = encoder
-        self._parsers = [reading.make_parser() for _ in range(choices)]
+        self._parsers = [parsing.make_parser() for _ in range(choices)]
         self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
         """Only for a collected reply."""
         self._recorder = recorder
-        self.has_fast_path = encoder.has_fast_path and reading.is_all_text
+        self.has_fast_path = encoder.has_fast_path and parsing.is_all_text
         self.long_values = encoder.long_values
 
     def event(self, update: Update) -> bytes:

@@ -17,7 +17,7 @@ _BYTES_PER_ID = 8
 
 
 @dataclass(slots=True, kw_only=True)
-class Completion:
+class CompletionInput:
     """A request for prompts to be continued, as a protocol's decoder gives it."""
 
     prompts: Sequence[str | list[int]]
@@ -31,7 +31,9 @@ class Completion:
     """The encoder needs the text of each prompt."""
 
 
-async def plan_completion(completion: Completion, model: ServedModel, caller: Caller) -> Answer:
+async def plan_completion(
+    completion: CompletionInput, model: ServedModel, caller: Caller
+) -> Answer:
     options, given = completion.options, completion.prompts
     model.planner.check_choices(len(given) * options.n)
     prompts = [await model.planner.encode(given[0], completion.add_special_tokens)]

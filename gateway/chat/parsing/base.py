@@ -33,7 +33,7 @@ class ReplyParser(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyReading:
+class ParsingPlan:
     """How the replies to one request are read."""
 
     make_parser: Callable[[], ReplyParser]
@@ -54,9 +54,9 @@ class ReplyFormat(Protocol):
     def opens_reasoning(self, prompt_ending: str) -> bool:
         """Whether a prompt that ends so leaves the reply inside a thought."""
 
-    def reading(
+    def plan_parsing(
         self, chat: ChatInput, prompt_ending: str, skip_special_tokens: bool
-    ) -> ReplyReading: ...
+    ) -> ParsingPlan: ...
 
 
 @dataclass(frozen=True, slots=True)

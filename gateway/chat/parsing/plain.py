@@ -8,7 +8,7 @@ from detok import Tokenizer
 from gateway.chat.events import PartDelta, PartEnd, PartEvent, PartStart
 from gateway.chat.families import Family
 from gateway.chat.messages import ChatInput
-from gateway.chat.parsing.base import ReplyReading
+from gateway.chat.parsing.base import ParsingPlan
 
 
 class PlainParser:
@@ -31,7 +31,7 @@ class PlainParser:
         return [*self.feed(token_ids, text), PartEnd("text")]
 
 
-PLAIN_READING = ReplyReading(PlainParser, is_all_text=True)
+PLAIN_PARSING = ParsingPlan(PlainParser, is_all_text=True)
 
 
 class PlainFormat:
@@ -46,7 +46,7 @@ class PlainFormat:
     def opens_reasoning(self, prompt_ending: str) -> bool:
         return False
 
-    def reading(
+    def plan_parsing(
         self, chat: ChatInput, prompt_ending: str, skip_special_tokens: bool
-    ) -> ReplyReading:
-        return PLAIN_READING
+    ) -> ParsingPlan:
+        return PLAIN_PARSING

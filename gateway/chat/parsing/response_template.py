@@ -14,9 +14,9 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from detok import Tokenizer
 from gateway.chat.families import Family
 from gateway.chat.messages import ChatInput
-from gateway.chat.parsing.base import MALFORMED, ReplyReading, WholeCall
+from gateway.chat.parsing.base import MALFORMED, ParsingPlan, WholeCall
 from gateway.chat.parsing.delimited import REASONING_FIELDS, DelimitedParser, Delimiters
-from gateway.chat.parsing.plain import PLAIN_READING
+from gateway.chat.parsing.plain import PLAIN_PARSING
 
 
 class ResponseTemplateFormat:
@@ -47,12 +47,12 @@ class ResponseTemplateFormat:
         opened = self._opened_by(prompt_ending)
         return bool(opened and self._reasoning and self._reasoning.open_re.fullmatch(opened))
 
-    def reading(
+    def plan_parsing(
         self, chat: ChatInput, prompt_ending: str, skip_special_tokens: bool
-    ) -> ReplyReading:
+    ) -> ParsingPlan:
         delimiters = self._with_calls if chat.may_call else self._without_calls
         if not any(field.open_re for field in delimiters.template.fields.values()):
-            return PLAIN_READING
+            return PLAIN_PARSING
         opened, tools = self._opened_by(prompt_ending), [tool.definition for tool in chat.tools]
 
         def make_parser() -> DelimitedParser:
@@ -64,7 +64,7 @@ class ResponseTemplateFormat:
                 skipped=self._special_tokens if skip_special_tokens else (),
             )
 
-        return ReplyReading(make_parser, self.special_ids)
+        return ParsingPlan(make_parser, self.special_ids)
 
     def _opened_by(self, prompt: str) -> str:
         """The delimiter with which `prompt` leaves the reply inside a region, or ""."""

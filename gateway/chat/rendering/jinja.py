@@ -15,7 +15,7 @@ from typing import Any
 from gateway.chat.messages import ChatInput, Message, ToolCall, grammar_while_thinking
 from gateway.chat.rendering.base import CannotExtendError, Prompt, RendererSetup
 from gateway.chat.rendering.markers import Markers
-from gateway.chat.rendering.template import PLACEHOLDER, ChatTemplate, Context
+from gateway.chat.rendering.template import PLACEHOLDER, ChatTemplate, TemplateContext
 from gateway.errors import BadRequestError, quoted
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -87,12 +87,12 @@ class JinjaRenderer:
     def _encode(self, rendered: str, chat: ChatInput) -> Prompt:
         return Prompt.of_text(self.markers.encode(rendered), rendered, chat)
 
-    def _context(self, chat: ChatInput) -> Context:
+    def _context(self, chat: ChatInput) -> TemplateContext:
         variables = self._variables(chat)
         if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
             message = f"{quoted(min(taken))} is not a variable that a request may set."
             raise BadRequestError(message, "chat_template_kwargs")
-        return Context(
+        return TemplateContext(
             self.markers.escape_all([tool.definition for tool in chat.tools]) or None,
             self.markers.escape_all(variables),
             chat.opens_reply,

@@ -15,7 +15,7 @@ PLACEHOLDER = "\udb7e"
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class TemplateContext:
     """All that a template reads beside the messages, with markers escaped."""
 
     tools: list[dict[str, Any]] | None
@@ -35,7 +35,7 @@ class ChatTemplate:
         self.end_of_turn = self._find_end_of_turn()
         self._one_call_each = self._renders_calls(1) and not self._renders_calls(2)
 
-    def render(self, messages: list[dict[str, Any]], context: Context) -> str:
+    def render(self, messages: list[dict[str, Any]], context: TemplateContext) -> str:
         if self._one_call_each:  # Llama 3 makes several calls at once, and its template takes one.
             messages = [part for message in messages for part in _split_calls(message)]
         source = self._sources.get("tool_use") if context.tools else None
@@ -60,7 +60,7 @@ class ChatTemplate:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
         reply = {"role": "assistant", "content": "", "tool_calls": [call] * count}
         try:
-            self.render([{"role": "user", "content": "?"}, reply], Context(None, {}, False))
+            self.render([{"role": "user", "content": "?"}, reply], TemplateContext(None, {}, False))
         except BadRequestError:
             return False
         return True
@@ -68,7 +68,9 @@ class ChatTemplate:
     def _find_end_of_turn(self) -> int | None:
         """The special token that the template writes after a reply. It need not be the EOS."""
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
-        after = self.render(chat, Context(None, {}, False)).partition(PLACEHOLDER)[2].strip()
+        after = (
+            self.render(chat, TemplateContext(None, {}, False)).partition(PLACEHOLDER)[2].strip()
+        )
         ids = self._tokenizer.encode(after, add_special_tokens=False)
         return ids[0] if ids and ids[0] in self._tokenizer.special_ids else None
 

@@ -18,7 +18,7 @@ from gateway.http.sinks.sending import send_answer
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.registry import CHAT_PROTOCOLS, COMPLETION_PROTOCOLS
 from gateway.serving.chat_turn import ChatTurn, run_chat_turn
-from gateway.serving.completion import Completion, plan_completion
+from gateway.serving.completion import CompletionInput, plan_completion
 from gateway.serving.models import Models
 
 _Endpoint = Callable[..., Awaitable[None]]
@@ -29,7 +29,7 @@ def make_router(
 ) -> APIRouter:
     router = new_router()
 
-    def add_completion(protocol: WireProtocol[Any, Completion]) -> None:
+    def add_completion(protocol: WireProtocol[Any, CompletionInput]) -> None:
         async def complete(request: Request, body: Any) -> None:
             exchange, completion = Exchange.of(request), protocol.decode(body)
             model = models.find(completion.options.model)

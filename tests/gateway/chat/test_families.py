@@ -4,7 +4,7 @@ import pytest
 
 from gateway.chat import dialect
 from gateway.chat.events import EventWriter
-from gateway.chat.parsing.base import ReplyReading
+from gateway.chat.parsing.base import ParsingPlan
 from gateway.chat.parsing.plain import PlainFormat
 from gateway.chat.rendering.base import Prompt
 from gateway.errors import StartupError
@@ -49,8 +49,8 @@ class IdParser:
 
 
 class IdFormat(PlainFormat):
-    def reading(self, chat, prompt_ending, skip_special_tokens):
-        return ReplyReading(IdParser)
+    def plan_parsing(self, chat, prompt_ending, skip_special_tokens):
+        return ParsingPlan(IdParser)
 
 
 def family_file(folder, **family):

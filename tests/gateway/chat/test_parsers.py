@@ -14,7 +14,7 @@ from gateway.chat.events import MessageBuilder, PartDelta, PartEnd, PartStart
 from gateway.chat.forced_calls import forced_call_grammar
 from gateway.chat.messages import Reasoning, Text
 from gateway.chat.rendering.base import Prompt
-from gateway.chat.rendering.template import Context
+from gateway.chat.rendering.template import TemplateContext
 from harness.tools import TOOLS
 from tests.support.chats import chat_input, load_dialect, make_dialect
 
@@ -46,7 +46,10 @@ REPLIES = {
 
 
 def parse(dialect, pieces, is_whole=True):
-    parser, builder = dialect.reading(REQUEST, Prompt([], ""), True).make_parser(), MessageBuilder()
+    parser, builder = (
+        dialect.plan_parsing(REQUEST, Prompt([], ""), True).make_parser(),
+        MessageBuilder(),
+    )
     for piece in pieces:
         builder.add(parser.feed([], piece))
     builder.add(parser.finish([], "", is_whole=is_whole))
@@ -113,7 +116,7 @@ def test_a_call_as_the_real_template_writes_it(request, family):
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
-    rendered = dialect.renderer.template.render(messages, Context(TOOLS, {}, False))
+    rendered = dialect.renderer.template.render(messages, TemplateContext(TOOLS, {}, False))
     ids = dialect.tokenizer.encode(
         dialect.reply_format.template.truncate_past_last_anchor(rendered), add_special_tokens=False
     )
@@ -183,7 +186,7 @@ def test_events_are_well_formed_and_fold_to_the_collected_message(toy, name, dat
     places = st.integers(0, len(words))
     stretches = st.just(whole) | st.builds(lambda a, b: "".join(words[a:b]), places, places)
     text = "".join(data.draw(st.lists(stretches, max_size=3)))
-    reading = dialect.reading(chat, Prompt([], ""), True)
+    reading = dialect.plan_parsing(chat, Prompt([], ""), True)
 
     parser, (*pieces, last) = reading.make_parser(), split(data, text)
     events = [event for piece in pieces for event in parser.feed([], piece)]
