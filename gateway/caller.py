@@ -7,7 +7,10 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 Hold = Callable[[int], None]
-"""Counts bytes against the memory budget before they are used. It raises to stop the work."""
+"""Counts bytes against the memory budget before they are used. It raises to stop the work.
+
+A thread may call it with 0, which only asks whether to go on.
+"""
 
 
 class Caller(Protocol):

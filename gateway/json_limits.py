@@ -55,5 +55,8 @@ def count_values(text: bytes | bytearray) -> ValueCount:
 
 
 def too_many_values(where: str, param: str | None = None) -> BadRequestError:
-    message = f"{where} may hold at most {MAX_VALUES} JSON values, not counting token ids."
+    message = (
+        f"{where} may hold at most {MAX_VALUES} JSON values, not counting token ids. "
+        "A number with a fraction counts as three."
+    )
     return BadRequestError(message, param, "too_many_values")

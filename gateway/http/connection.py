@@ -27,7 +27,7 @@ from gateway.http.chunk_writer import ChunkWriter, UnframedWriter
 from gateway.http.client_socket import ClientSocket
 from gateway.http.clients import Clients
 from gateway.http.framing import MAX_HEADERS, RequestFraming, too_large
-from gateway.protocols.common import error_body
+from gateway.protocols.registry import error_shape_of
 from gateway.serving.json_text import to_json
 
 SCOPE_KEY = "tokenwire.connection"
@@ -230,7 +230,8 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: ApiError) -> None:
         self.refusal = error
         if not self.is_replying:
-            body = to_json(error_body(error))
+            path = self.cycle.scope["path"] if self._has_request else ""
+            body = to_json(error_shape_of(path)(error))
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n"
             self.transport.write(STATUS_LINE[error.status] + head % len(body) + b"\r\n" + body)
         self.transport.close()

@@ -112,9 +112,9 @@ class Exchange:
         def hold(size: int) -> None:
             nonlocal held
             self.check_connected()
-            size = min(size, self.budget.capacity // 4 - held)
-            self.budget.take(self.owner, size, held)
-            held += size
+            if size := min(size, self.budget.capacity // 4 - held):
+                self.budget.take(self.owner, size, held)
+                held += size
 
         try:
             yield hold

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from array import array
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from msgspec.structs import asdict
 
 from gateway.engines.base import (
     Delta,
+    Engine,
     EngineRequest,
     Failure,
     Fault,
@@ -25,8 +25,8 @@ from gateway.engines.link_messages import (
     Step,
     read_commands,
 )
-from gateway.errors import ApiError, BadRequestError
-from gateway.generation.failover import FailoverRequest
+from gateway.errors import ApiError, BadRequestError, no_engine
+from gateway.generation.failover import new_request_id
 from gateway.generation.job import Job
 from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
@@ -47,7 +47,8 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class _LinkedRequest(NamedTuple):
-    request: FailoverRequest
+    engine: Engine
+    our_id: str
     held_bytes: int
 
 
@@ -154,7 +155,9 @@ class Link:
     def _submit(self, their_id: str, job: Job) -> None:
         """Deltas pass through as they are. Text, stops and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
-        (request,) = job.requests
+        pool, (request,) = self._model.pool, job.requests
+        if not (engines := pool.candidates(request, (), None)):
+            raise no_engine()
         grammar = request.sampling.structured_outputs or {}
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + len(grammar.get("json") or "")
         budget.take(self._owner, size)
@@ -163,8 +166,8 @@ class Link:
         except ApiError:
             budget.give_back(self._owner, size)
             raise
-        submitted = FailoverRequest(self._model.pool, request, array("I"), None, 0, set())
-        self._running[their_id] = _LinkedRequest(submitted, size)
+        engine, request.id = pool.choose(engines, request, None), new_request_id()
+        self._running[their_id] = _LinkedRequest(engine, request.id, size)
 
         def listener(delta: Delta, now: float) -> None:
             delta.request_id = their_id
@@ -177,11 +180,7 @@ class Link:
                 self._end(their_id)
 
         wants_scores = request.sampling.prompt_logprobs is not None
-        try:
-            submitted.open(self._with_prompt_scores(listener) if wants_scores else listener)
-        except ApiError:
-            self._end(their_id)
-            raise
+        engine.submit(request, self._with_prompt_scores(listener) if wants_scores else listener)
 
     def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
@@ -211,8 +210,11 @@ class Link:
         await take_turn()
         options = decode_sampler(validate(LinkRequest, values))
         options.logprobs, options.prompt_logprobs = sampling.logprobs, sampling.prompt_logprobs
-        options.grammar, options.traceparent = sampling.structured_outputs, request.traceparent
+        options.grammar = sampling.structured_outputs
         job = self._model.plan(options, [prompt], self._exchange, given_as_ids=True)
+        (planned,) = job.requests  # Where it ends, and its trace, are for the other gateway to say.
+        planned.sampling.stop_token_ids = sampling.stop_token_ids
+        planned.traceparent = request.traceparent
         if not self._reads_packed and job.prompt_score_count > _MAX_UNPACKED_SCORES:
             message = f"A prompt may have at most {_MAX_UNPACKED_SCORES} scores on this link."
             raise BadRequestError(message)
@@ -226,6 +228,6 @@ class Link:
 
     def _end(self, their_id: str) -> None:
         if running := self._running.pop(their_id, None):
-            running.request.close()
+            running.engine.abort(running.our_id)
             self._runtime.admission.release(self._owner, 1)
             self._exchange.budget.give_back(self._owner, running.held_bytes)

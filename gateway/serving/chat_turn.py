@@ -53,6 +53,8 @@ async def run_chat_turn(
         letters = sum(len(m.text) for m in chat.messages if m.role != "assistant")
         model.planner.check_letters(letters, "messages")
         chat.check_arguments()
+        if conversation is not None:  # Before the store is read, and as a turn may render nothing.
+            dialect.renderer.check(chat)
         return dialect.grammar(chat)
 
     stored = None
@@ -69,7 +71,10 @@ async def run_chat_turn(
                 options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
             )
 
-    parsing = dialect.plan_parsing(chat, prompt, options.skip_special_tokens)
+    skips = options.skip_special_tokens
+    parsing = await run_sized(
+        len(prompt.ending) // 32, lambda: dialect.plan_parsing(chat, prompt, skips)
+    )
     options = replace(
         options,
         grammar=grammar,

@@ -56,7 +56,7 @@ class ServedModel:
         param: str = "prompt",
     ) -> Job:
         """As `Planner.plan`, once the caller's trace and its key's salt are in `options`."""
-        options.traceparent = options.traceparent or caller.traceparent
+        options.traceparent = caller.traceparent
         if self._salts_by_key:
             salt = f"{caller.owner} {options.cache_salt or ''}"
             options.cache_salt = sha256(salt.encode()).hexdigest()

@@ -61,6 +61,9 @@ class Renderer(Protocol):
     eos_ids: frozenset[int]
     """The ids with which the model ends a reply, or stops for a tool's result."""
 
+    def check(self, chat: ChatInput) -> None:
+        """Raise for options that `render` would refuse, whatever the messages."""
+
     def render(self, chat: ChatInput) -> Prompt:
         """The whole prompt."""
 

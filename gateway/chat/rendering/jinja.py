@@ -47,6 +47,9 @@ class JinjaRenderer:
         own_end = () if end_of_turn is None else (end_of_turn,)
         self.eos_ids = self._other_ends.union(self._hands_over, own_end)
 
+    def check(self, chat: ChatInput) -> None:
+        self._variables(chat)
+
     def render(self, chat: ChatInput) -> Prompt:
         context = self._context(chat)
         messages = list(map(self._escape, chat.messages))
@@ -88,13 +91,9 @@ class JinjaRenderer:
         return Prompt.of_text(self.markers.encode(rendered), rendered, chat)
 
     def _context(self, chat: ChatInput) -> TemplateContext:
-        variables = self._variables(chat)
-        if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
-            message = f"{quoted(min(taken))} is not a variable that a request may set."
-            raise BadRequestError(message, "chat_template_kwargs")
         return TemplateContext(
             self.markers.escape_all([tool.definition for tool in chat.tools]) or None,
-            self.markers.escape_all(variables),
+            self.markers.escape_all(self._variables(chat)),
             chat.opens_reply,
             chat.continues_last_message,
         )
@@ -112,6 +111,9 @@ class JinjaRenderer:
             if any(map(variables.get, self._switches)):
                 raise grammar_while_thinking()
             variables |= dict.fromkeys(self._switches, False)
+        if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
+            message = f"{quoted(min(taken))} is not a variable that a request may set."
+            raise BadRequestError(message, "chat_template_kwargs")
         return variables
 
     def _escape(self, message: Message) -> dict[str, Any]:

@@ -97,3 +97,13 @@ def test_markers_in_names_tools_and_variables_stay_text(new_gateway, tmp_path, t
     prompt = gateway.engines[0].last.prompt
     assert prompt.count(END_OF_TURN) == len(body["messages"])
     assert toy.decode(prompt).count(marker) == json.dumps(body).count(marker)
+
+
+def test_a_turns_options_are_refused_before_its_store_is_read(gateway, monkeypatch):
+    monkeypatch.delattr(type(gateway.parts.conversations.store), "read")
+    body = {"messages": ASK, "chat_template_kwargs": {"messages": []}}
+    response = gateway.http.post("/conversations/a/v1/chat/completions", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (
+        400,
+        "chat_template_kwargs",
+    )

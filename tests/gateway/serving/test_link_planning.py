@@ -54,3 +54,19 @@ def test_a_full_server_sends_the_request_elsewhere_until_a_stream_is_aborted(new
     send(link, first)
     assert [delta.failure.fault for delta in send(link, second)] == [Fault.UNAVAILABLE]
     assert [delta.token_ids for delta in send(link, first.id, second)] == [[7]]
+
+
+def test_the_engine_adds_no_stop_id_or_trace_of_its_own(gateway, engine):
+    headers = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    link = gateway.open_websocket(PATH, f"version={VERSION}", headers)
+    request = EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1, stop_token_ids=[9]))
+    send(link, request)
+    assert msgspec.structs.replace(engine.last, id="a") == request
+
+
+def test_a_request_that_finds_no_engine_is_not_counted(new_gateway):
+    gateway = new_gateway()
+    link = gateway.open_websocket(PATH, f"version={VERSION}")
+    gateway.engines.clear()
+    (delta,) = send(link, EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1)))
+    assert (delta.failure.fault, gateway.parts.counters.prompt_tokens) == (Fault.UNAVAILABLE, 0)

@@ -1,9 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 
+from gateway.errors import UnavailableError
+from gateway.http.connection import SCOPE_KEY
+from gateway.http.exchange import Exchange
 from tests.support.memory_gateway import MemoryGateway
 from tests.support.sse import refusal
 
 CHAT = "/v1/chat/completions"
+OPEN = SimpleNamespace(writer=SimpleNamespace(is_closed=False))
 ASK = {"role": "user", "content": "up"}
 
 
@@ -31,3 +37,14 @@ def test_a_long_thought_that_was_cut_goes_on_as_a_thought(toy, ids, path):
         body |= {"messages": [ASK, reply], "continue_final_message": True}
         message = gateway.http.post(path, json=body).json()["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("up", "down")
+
+
+def test_a_conversation_that_has_its_memory_is_read_on_in_a_full_budget(new_gateway):
+    gateway = new_gateway()
+    exchange = Exchange({"headers": [], SCOPE_KEY: OPEN}, None, None, gateway.parts.budget, None)
+    with exchange.holding() as hold:
+        hold(1 << 28)
+        gateway.parts.budget.in_sockets = gateway.parts.budget.capacity
+        hold(0)
+        with pytest.raises(UnavailableError):
+            hold(1)
