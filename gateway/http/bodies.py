@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, TypeVar
@@ -21,6 +22,10 @@ _ON_LOOP_BYTES = 64 << 10
 """A body of this size cannot hold too many values, and parses within milliseconds."""
 _WORK_PER_OBJECT = 100
 """4 KB of empty messages keep Gemma's template busy for a tenth of a second."""
+_SIMPLE_BYTES = 512 << 10
+_SIMPLE_COMPOUND = 20_000
+_NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b'"[{,:.')
+_PAUSE_SECONDS = 0.003
 _TOKEN_ID_FIELDS = ("prompt", "resume_from", "tokens")
 _BYTES_PER_VALUE = 36
 _BYTES_PER_COMPOUND = 200
@@ -29,7 +34,7 @@ _HUGE_BYTES = 1 << 20
 
 async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     body = await exchange.read_body()
-    if len(body) <= _ON_LOOP_BYTES:
+    if len(body) <= _ON_LOOP_BYTES or _is_surely_simple(body):
         exchange.hold(_BYTES_PER_VALUE * body.count(b","))
         exchange.work_size += _WORK_PER_OBJECT * body.count(b"{")
         return validate(schema, _parse(body))
@@ -57,8 +62,23 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
         return validate(schema, value)
 
     parsed = await run_sized(len(body), parse)
+    if is_huge:  # Planning and freeing a million ids would follow their check with no break.
+        await asyncio.sleep(_PAUSE_SECONDS)
     await take_turn()
     return parsed
+
+
+def _is_surely_simple(body: bytearray) -> bool:
+    """Whether it has few values even if all punctuation inside its strings were JSON's own.
+
+    This spares an ordinary long prompt the exact count, and two trips to a thread.
+    """
+    if len(body) > _SIMPLE_BYTES:
+        return False
+    marks = body.translate(None, _NOT_PUNCTUATION)
+    separators, points = marks.count(b",") + marks.count(b":"), marks.count(b".")
+    compound = len(marks) - separators - points
+    return compound <= _SIMPLE_COMPOUND and separators + 2 * points + compound < MAX_VALUES
 
 
 def _parse(body: bytearray) -> dict[str, Any]:
