@@ -6,6 +6,9 @@ from collections import Counter
 
 from gateway.errors import UnavailableError
 
+BYTES_PER_ENCODED_ID = 8
+"""In a list from the tokenizer, whose equal ids are one object."""
+
 _LARGE_SHARE = 512
 """A request is large once it holds more than the budget divided by this."""
 

@@ -8,10 +8,10 @@ from typing import Protocol
 
 import msgspec
 
+from gateway.budget import BYTES_PER_ENCODED_ID
 from gateway.engines.base import EngineRequest, TokenInfo
 from gateway.errors import ApiError
 
-_BYTES_PER_PROMPT_ID = 8
 _BYTES_PER_PROMPT_SCORE = 60
 _UNCOUNTED_ENGINE_BYTES = 8 << 20
 """Copies for engines up to this size are gone within moments."""
@@ -52,7 +52,7 @@ class Job:
     def memory(self) -> int:
         """An estimate of the bytes that it takes while it runs, for the budget."""
         return (
-            _BYTES_PER_PROMPT_ID * self.prompt_tokens
+            BYTES_PER_ENCODED_ID * self.prompt_tokens
             + _BYTES_PER_PROMPT_SCORE * self.prompt_score_count
             + max(self.engine_bytes - _UNCOUNTED_ENGINE_BYTES, 0)
         )

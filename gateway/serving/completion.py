@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from detok import Tokenizer
+from gateway.budget import BYTES_PER_ENCODED_ID
 from gateway.caller import Caller
 from gateway.generation.options import GenerationOptions
 from gateway.pacing import take_turn
 from gateway.serving.encoding import Answer, ReplyContext, ReplyEncoder
 from gateway.serving.models import ServedModel
 from gateway.threads import run_sized
-
-_BYTES_PER_ID = 8
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,7 +39,7 @@ async def plan_completion(
     if len(given) > 1:
         with caller.holding() as hold:  # Once the job is planned, it is counted as a whole.
             for prompt in given[1:]:
-                hold(_BYTES_PER_ID * len(prompts[-1]))
+                hold(BYTES_PER_ENCODED_ID * len(prompts[-1]))
                 await take_turn()  # Many short texts add up.
                 prompts.append(await model.planner.encode(prompt, completion.add_special_tokens))
     job = model.plan(options, prompts, caller, given_as_ids=not isinstance(given[0], str))

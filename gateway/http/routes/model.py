@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from detok import Stream, TextTooLongError
+from gateway.budget import BYTES_PER_ENCODED_ID
 from gateway.errors import BadRequestError
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
@@ -30,7 +31,6 @@ from schemas.tokenizer import (
 
 _IDS_AT_ONCE = 1 << 15
 _IDS_PER_PART = 4096
-_BYTES_PER_ID = 8
 
 
 def make_router(models: Models) -> APIRouter:
@@ -69,7 +69,7 @@ def make_router(models: Models) -> APIRouter:
         except TextTooLongError as error:
             param = "messages" if body.messages else "prompt"
             raise BadRequestError(f"{error} Send it in parts.", param, "text_too_long") from None
-        exchange.hold(_BYTES_PER_ID * len(ids))
+        exchange.hold(BYTES_PER_ENCODED_ID * len(ids))
         long_values = LongValues()
         reply: dict[str, Any] = {"count": count, "max_model_len": model.info.context_length}
         if not body.count_only:

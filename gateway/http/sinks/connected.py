@@ -23,7 +23,6 @@ class ConnectedReply:
     __slots__ = (
         "_answer",
         "_backlog",
-        "_commit",
         "_encoder",
         "_ended",
         "_exchange",
@@ -38,7 +37,6 @@ class ConnectedReply:
         self._writer = exchange.connection.writer
         self._generation = generation
         self._encoder = answer.encoder
-        self._commit = answer.commit
         self._backlog = Backlog()
         self._most_waiting = 0
         """The most ids that the backlog has had, all of which the budget has counted."""

@@ -101,9 +101,9 @@ class StreamedReply(ConnectedReply):
             await self._catch_up()
 
         error = self._ended.result()
-        if self._commit and not error:
+        if self._answer.commit and not error:
             try:
-                await self._commit()
+                await self._answer.commit()
             except ApiError as failed:
                 error = failed
             else:
@@ -117,7 +117,7 @@ class StreamedReply(ConnectedReply):
 
     def _event(self, update: Update) -> bytes:
         event = self._encoder.event(update)
-        if self._commit and update.finish_reason:
+        if self._answer.commit and update.finish_reason:
             self._last_events.append(event)
             return b""
         return event
