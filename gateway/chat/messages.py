@@ -94,6 +94,8 @@ class Tool(msgspec.Struct, frozen=True):
     """The JSON schema of its arguments."""
     definition: dict[str, Any]
     """As chat templates take it, with the keys in the client's order, which shows in the prompt."""
+    is_strict: bool = False
+    """Its arguments must fit `parameters`, also when the model chooses for itself to call it."""
 
 
 class NamedTool(msgspec.Struct, frozen=True):
@@ -108,6 +110,8 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     messages: list[Message]
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    allowed_tools: frozenset[str] | None = None
+    """The names that the model may call, if not all. The prompt shows every tool either way."""
     parallel_calls: bool = True
     answer_grammar: Grammar | None = None
     """The shape that the answer must have, if it is to be JSON."""

@@ -24,11 +24,16 @@ def decode_chat(messages: list[wire.Message], fields: wire.TemplateFields) -> Ch
         )
     return ChatInput(
         messages=list(map(_message, messages)),
-        tools=[Tool(t.function.name, t.function.parameters, t.as_sent()) for t in fields.tools],
+        tools=list(map(_tool, fields.tools)),
         variables=fields.chat_template_kwargs,
         opens_reply=not fields.continue_final_message and fields.add_generation_prompt is not False,
         continues_last_message=fields.continue_final_message,
     )
+
+
+def _tool(tool: wire.Tool) -> Tool:
+    function = tool.function
+    return Tool(function.name, function.parameters, tool.as_sent(), bool(function.strict))
 
 
 def _message(message: wire.Message) -> Message:
