@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from benchmarks.texts import text
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
 from schemas import limits
-from schemas.messages import MAX_MESSAGES, MAX_TOOLS
+from schemas.messages import MAX_MESSAGES
+from schemas.tools import MAX_TOOLS
 
 CONTEXT = 131072
 BODY = (16 << 20) - 1000

@@ -34,7 +34,7 @@ Fields = Annotated[
     tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False, fail_fast=True)
 ]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
-FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
+FinishReason = Literal["stop", "length", "tool_calls", "function_call", "repetition"]
 
 
 def shape_of(value: Any) -> str:
@@ -88,6 +88,12 @@ class Schema(BaseModel):
         if None in value.values():
             return {key: item for key, item in value.items() if item is not None}
         return value
+
+
+class LenientSchema(Schema):
+    """Ignores unknown fields, as clients add their own to the replies that they send back."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 class JsonSchema(Schema):

@@ -18,7 +18,8 @@ from schemas.common import (
     shape_of,
 )
 from schemas.limits import MAX_PROMPTS
-from schemas.messages import Messages, TemplateFields, ToolChoice
+from schemas.messages import Messages, TemplateFields
+from schemas.tools import FunctionChoice, Functions, ToolChoice
 
 
 class StreamOptions(Schema):
@@ -106,6 +107,12 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     top_logprobs: TopLogprobs = 0
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: Functions = Field(default_factory=list)
+    """The older form of `tools`. The reply then has one `function_call`."""
+    function_call: FunctionChoice | None = None
+    """The older form of `tool_choice`."""
+    include_reasoning: bool = True
+    """False leaves the reasoning out of the reply. The model still reasons."""
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     """For a template that reads it. "none" turns thinking off."""
     add_special_tokens: Literal[False] = False
@@ -181,12 +188,20 @@ class CalledFunction(BaseModel):
     arguments: str
 
 
+class CalledCustomTool(BaseModel):
+    """The custom tool that the model calls, and the text that it gives it."""
+
+    name: str
+    input: str
+
+
 class ReplyToolCall(BaseModel):
     """A call for the client to run. Send its result in a `tool` message with this `id`."""
 
     id: str
-    type: Literal["function"]
-    function: CalledFunction
+    type: Literal["function", "custom"]
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
 
 class ReplyMessage(BaseModel):
@@ -198,6 +213,7 @@ class ReplyMessage(BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ReplyToolCall] | None = None
+    function_call: CalledFunction | None = None
 
 
 class ChatChoice(_ChoiceFields):

@@ -7,15 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.chat.events import PartDelta, PartEvent, PartStart
-from gateway.chat.messages import Message, NamedTool
+from gateway.chat.events import PartDelta, PartEvent
+from gateway.chat.messages import Message
 from gateway.engines.base import TokenInfo
 from gateway.errors import BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import decode_options, error_body
+from gateway.protocols.openai_calls import CallWriter
 from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder
 from gateway.protocols.openai_messages import decode_chat
+from gateway.protocols.openai_tools import custom_tool_names, with_tool_choice
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import to_json
@@ -30,15 +32,13 @@ def decode(body: ChatRequest) -> ChatTurn:
         options.logprobs = body.top_logprobs
     elif body.top_logprobs:
         raise BadRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    choice = body.tool_choice
     chat = replace(
-        decode_chat(body.messages, body),
-        tool_choice=choice if isinstance(choice, str) else NamedTool(choice.function.name),
-        parallel_calls=body.parallel_tool_calls,
+        with_tool_choice(decode_chat(body.messages, body), body),
         answer_grammar=options.grammar,
         reasoning_effort=body.reasoning_effort,
     )
-    return ChatTurn(chat, options, body.stream, partial(ChatCompletionEncoder, body))
+    custom_names = custom_tool_names(body)
+    return ChatTurn(chat, options, body.stream, partial(ChatCompletionEncoder, body, custom_names))
 
 
 def _shows_logprobs(body: ChatRequest) -> bool:
@@ -52,16 +52,27 @@ class ChatCompletionEncoder(OpenAIEncoder):
     CHUNK_OBJECT = "chat.completion.chunk"
     COLLECTED_OBJECT = "chat.completion"
 
-    __slots__ = ("_calls", "_has_extras", "_is_all_text", "_sends_empty_chunks", "_shows_logprobs")
+    __slots__ = (
+        "_calls",
+        "_has_extras",
+        "_is_all_text",
+        "_is_legacy",
+        "_sends_empty_chunks",
+        "_shows_logprobs",
+        "_shows_reasoning",
+    )
 
-    def __init__(self, body: ChatRequest, context: ReplyContext) -> None:
+    def __init__(
+        self, body: ChatRequest, custom_names: frozenset[str], context: ReplyContext
+    ) -> None:
         super().__init__(body, context)
         self._is_all_text = context.is_all_text
         self._shows_logprobs = _shows_logprobs(body)
         self._has_extras = self._ids or self._bytes
         self._sends_empty_chunks = self._has_extras or self._shows_logprobs or not self._text
-        self._calls = [0] * body.n
-        """How many each choice has started."""
+        self._shows_reasoning = body.include_reasoning
+        self._is_legacy = bool(body.functions)
+        self._calls = [CallWriter(custom_names, is_legacy=self._is_legacy) for _ in range(body.n)]
 
     def event(self, update: Update, events: list[PartEvent]) -> bytes:
         if self._is_all_text:  # The text may be the fast path's mark, which cannot be joined.
@@ -79,10 +90,9 @@ class ChatCompletionEncoder(OpenAIEncoder):
         if self._text:
             reasoning, calls = message.reasoning, message.tool_calls
             said["content"] = message.text or (None if reasoning or calls else "")
-            if reasoning:
+            if reasoning and self._shows_reasoning:
                 said["reasoning"] = said["reasoning_content"] = reasoning
-            if calls:
-                said["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+            said |= self._calls[update.index].whole(calls)
         return self._choice(update, "message", said)
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
@@ -104,25 +114,21 @@ class ChatCompletionEncoder(OpenAIEncoder):
 
     def _delta(self, index: int, events: list[PartEvent]) -> dict[str, Any]:
         content = reasoning = ""
-        calls: list[dict[str, Any]] = []
+        of_calls = []
         for event in events:
-            if isinstance(event, PartDelta):
+            if event.kind == "call":
+                of_calls.append(event)
+            elif isinstance(event, PartDelta):
                 if event.kind == "text":
                     content += event.text
-                elif event.kind == "reasoning":
-                    reasoning += event.text
                 else:
-                    if not calls:  # It started in an earlier chunk.
-                        calls = [{"index": self._calls[index] - 1, "function": {"arguments": ""}}]
-                    calls[-1]["function"]["arguments"] += event.text
-            elif event.kind == "call" and isinstance(event, PartStart):
-                calls.append({"index": self._calls[index]} | _call(event.call_id, event.name, ""))
-                self._calls[index] += 1
+                    reasoning += event.text
         delta: dict[str, Any] = {"content": content} if content else {}
-        if reasoning:  # vLLM's name for it, and the one that DeepSeek's clients read.
+        if reasoning and self._shows_reasoning:
+            # vLLM's name for it, and the one that DeepSeek's clients read.
             delta["reasoning"] = delta["reasoning_content"] = reasoning
-        if calls:
-            delta["tool_calls"] = calls
+        if of_calls:
+            delta |= self._calls[index].delta(of_calls)
         return delta
 
     def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:
@@ -138,6 +144,8 @@ class ChatCompletionEncoder(OpenAIEncoder):
             choice["logprobs"] = {"content": content, "refusal": None}
         if self._has_extras or update.finish_reason:
             self._add_extras(choice, update)
+            if self._is_legacy and update.finish_reason == "tool_calls":
+                choice["finish_reason"] = "function_call"
         return choice
 
     def _entry(self, token_id: int, info: TokenInfo) -> dict[str, Any]:
@@ -148,10 +156,6 @@ class ChatCompletionEncoder(OpenAIEncoder):
     def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token_id)
         return {"token": self._name(token_id, data), "logprob": logprob, "bytes": list(data)}
-
-
-def _call(call_id: str | None, name: str, arguments: object) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 PROTOCOL = WireProtocol(

@@ -8,11 +8,10 @@ from gateway.chat.messages import (
     Part,
     Reasoning,
     Text,
-    Tool,
-    ToolCall,
     ToolResult,
 )
 from gateway.errors import BadRequestError
+from gateway.protocols.openai_tools import decode_call, decode_function_call, decode_tool
 from schemas import messages as wire
 
 
@@ -24,30 +23,39 @@ def decode_chat(messages: list[wire.Message], fields: wire.TemplateFields) -> Ch
         )
     return ChatInput(
         messages=list(map(_message, messages)),
-        tools=list(map(_tool, fields.tools)),
+        tools=list(map(decode_tool, fields.tools)),
         variables=fields.chat_template_kwargs,
         opens_reply=not fields.continue_final_message and fields.add_generation_prompt is not False,
         continues_last_message=fields.continue_final_message,
     )
 
 
-def _tool(tool: wire.Tool) -> Tool:
-    function = tool.function
-    return Tool(function.name, function.parameters, tool.as_sent(), bool(function.strict))
-
-
 def _message(message: wire.Message) -> Message:
-    if isinstance(message.content, str):
-        text = message.content or message.refusal or ""
-    else:
-        text = "\n".join([part.text for part in message.content])
+    text, reasoning = _text_and_reasoning(message)
     parts: list[Part] = []
-    if reasoning := message.reasoning_content or message.reasoning:
+    if reasoning:
         parts.append(Reasoning(reasoning))
     if message.tool_call_id is not None:
         parts.append(ToolResult(message.tool_call_id, text))
     elif text:
         parts.append(Text(text))
-    for call in message.tool_calls:
-        parts.append(ToolCall(call.id, call.function.name, call.function.arguments))
-    return Message(message.role, tuple(parts), message.name)
+    if message.tool_calls:
+        parts += map(decode_call, message.tool_calls)
+    elif message.function_call:  # Some clients repeat their first tool call here.
+        parts.append(decode_function_call(None, message.function_call))
+    role = "tool" if message.role == "function" else message.role
+    return Message(role, tuple(parts), message.name)
+
+
+def _text_and_reasoning(message: wire.Message) -> tuple[str, str]:
+    is_reply = message.role == "assistant"
+    reasoning = message.reasoning_content or message.reasoning
+    if is_reply and not reasoning:
+        reasoning = message.thinking or message.thinking_blocks or message.reasoning_details
+    if isinstance(message.content, str):
+        return message.content or message.refusal or "", reasoning
+    # Templates show reasoning only in replies, so elsewhere a thinking part is text.
+    texts = [part.text for part in message.content if part.type == "text" or not is_reply]
+    if is_reply and not reasoning:
+        reasoning = "\n".join([p.text for p in message.content if p.type == "thinking" and p.text])
+    return "\n".join(texts), reasoning

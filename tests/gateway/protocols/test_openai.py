@@ -215,7 +215,7 @@ def test_markers_in_messages_stay_text(sdk, engine, toy):
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "messages"),
         ({"modalities": ["audio"]}, "modalities[0]"),
-        ({"functions": []}, "functions"),
+        ({"functions": [{"name": "f"}], "tools": TOOLS}, "functions"),
         ({"best_of": 2}, "best_of"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
