@@ -76,6 +76,7 @@ class ScriptedVllm:
         self.weights = "default"
         self.logprob = -0.5
         self.adapters = []
+        self.cached_tokens = None
 
     @property
     def last(self):
@@ -170,7 +171,7 @@ class ScriptedVllm:
             rows = [
                 {i: {"logprob": -2.0, "rank": 2}, 4: {"logprob": -1.0}} for i in body["token_ids"]
             ]
-            chunk = self._chunk(params, [steps[0]], "length")
+            chunk = self._chunk(params, [steps[0]], "length") | self._usage()
             return web.json_response(chunk | {"prompt_logprobs": [None, *rows[1:]]})
 
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -207,8 +208,16 @@ class ScriptedVllm:
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
             if reason:
                 break
+        if body.get("stream_options", {}).get("include_usage"):
+            chunk = {"choices": []} | self._usage()
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
+
+    def _usage(self):
+        if self.cached_tokens is None:
+            return {"usage": {}}
+        return {"usage": {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}}
 
     def _chunk(self, params, ids, reason):
         choice = {"index": 0, "token_ids": ids, "finish_reason": reason, "logprobs": None}

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from schemas.limits import (
+    MAX_ALLOWED_IDS,
     MAX_BIASES,
     MAX_FIELDS,
     MAX_N,
@@ -156,6 +157,10 @@ class SamplerFields(Schema):
         BeforeValidator(_few_biases),
     ] = Field(default_factory=dict)
     """Added to the logits, by token id."""
+    allowed_token_ids: (
+        Annotated[TokenIds, Field(min_length=1, max_length=MAX_ALLOWED_IDS)] | None
+    ) = None
+    """Only these ids are sampled."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Requests share cached prefixes only with requests that have the same salt."""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE] = 0

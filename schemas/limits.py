@@ -11,5 +11,6 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 120  # vLLM takes 128, and the model's EOS ids are added to these.
 MAX_BIASES = 1024
+MAX_ALLOWED_IDS = 1024  # vLLM's sampler has room for this many.
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_TOP_LOGPROBS = 128

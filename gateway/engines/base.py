@@ -27,6 +27,7 @@ LOWEST_LOGPROB = -9999.0
 
 # What another process sends is checked against these as it is decoded.
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 Logprob = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\Z")]
 
@@ -55,6 +56,7 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     """Give the logprob of each sampled id, and of this many of the likeliest."""
     prompt_logprobs: int | None = None
     structured_outputs: Grammar | None = None
+    allowed_token_ids: list[int] | None = None
 
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -79,6 +81,8 @@ class TokenInfo(msgspec.Struct, array_like=True, gc=False):
     logprob: Logprob
     top: list[tuple[TokenId, Logprob]]
     """The likeliest ids at this position and their logprobs, best first."""
+    rank: int | None = None
+    """The id's own place among the likeliest, from 1. Engines tell it for a prompt's ids."""
 
 
 class PackedScores(msgspec.Struct, gc=False):
@@ -92,18 +96,23 @@ class PackedScores(msgspec.Struct, gc=False):
     columns: int
     ids: bytes
     logprobs: bytes
+    ranks: bytes = b""
+    """Of each row's actual id, or 0. An earlier release sends none over the link."""
 
     def __post_init__(self) -> None:
         if self.columns < 1 or len(self.ids) % (4 * self.columns):
             raise ValueError("The ids do not make whole rows.")
         if len(self.logprobs) != 2 * len(self.ids):
             raise ValueError("There is not one logprob for each id.")
+        if len(self.ranks) not in (0, 4 * len(self)):
+            raise ValueError("There is not one rank for each row.")
 
     @classmethod
-    def of(cls, ids: Any, logprobs: Any) -> PackedScores:
-        """From two arrays with a row for each position."""
+    def of(cls, ids: Any, logprobs: Any, ranks: Any = ()) -> PackedScores:
+        """From arrays with a row for each position."""
         logprobs = numpy.fmax(logprobs, LOWEST_LOGPROB).astype("<f8", copy=False)
-        return cls(ids.shape[1], ids.astype("<i4", copy=False).tobytes(), logprobs.tobytes())
+        ids, ranks = ids.astype("<i4", copy=False), numpy.asarray(ranks, "<i4")
+        return cls(ids.shape[1], ids.tobytes(), logprobs.tobytes(), ranks.tobytes())
 
     def __len__(self) -> int:
         return len(self.ids) // (4 * self.columns)
@@ -111,10 +120,11 @@ class PackedScores(msgspec.Struct, gc=False):
     def __iter__(self) -> Iterator[TokenInfo]:
         all_ids = numpy.frombuffer(self.ids, "<i4").reshape(-1, self.columns)
         all_logprobs = numpy.frombuffer(self.logprobs, "<f8").reshape(-1, self.columns)
-        for ids, logprobs in zip(all_ids, all_logprobs, strict=True):
+        ranks = numpy.frombuffer(self.ranks or bytes(4 * len(self)), "<i4")
+        for ids, logprobs, rank in zip(all_ids, all_logprobs, ranks, strict=True):
             actual, *others = logprobs.tolist()
             pairs = zip(ids[1:].tolist(), others, strict=True)
-            yield TokenInfo(actual, [pair for pair in pairs if pair[0] >= 0])
+            yield TokenInfo(actual, [pair for pair in pairs if pair[0] >= 0], int(rank) or None)
 
 
 class Fault(enum.Enum):
@@ -158,6 +168,8 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_scores: list[TokenInfo] | PackedScores | None = None
     """For each prompt id but the first. It comes with the first delta."""
     failure: Failure | None = None
+    cached_tokens: Count | None = None
+    """How many of the prompt's ids the engine did not compute. It may come with any one delta."""
 
 
 Listener = Callable[[Delta, float], None]

@@ -50,6 +50,8 @@ class Hello(msgspec.Struct):
     """A `ModelInfo`, read only once the version is known to match."""
     max_message_bytes: int
     weight_version: str | None
+    settings: list[str] = []
+    """The fields of `Sampling` that it reads. It would skip any other without a word."""
 
 
 class Step(msgspec.Struct, array_like=True):

@@ -70,7 +70,7 @@ class LocalModel:
         sampling, prompt = request.sampling, request.prompt
         sampler = _Sampler(sampling, prompt, self)
         cache = transformers.DynamicCache(config=self.network.config)
-        scored: list[tuple[Any, Any]] = []
+        scored: list[tuple[Any, Any, Any]] = []
         width = sampling.prompt_logprobs
         for start in range(0, len(prompt), _PREFILL_CHUNK):
             end = start + _PREFILL_CHUNK
@@ -85,6 +85,8 @@ class LocalModel:
             token_id = sampler.choose(logits[-1])
             delta = Delta(request.id, [token_id], prompt_scores=prompt_scores)
             prompt_scores = None
+            if count == 1:
+                delta.cached_tokens = 0  # Nothing is kept from one request for the next.
             if sampling.logprobs is not None:
                 delta.infos = list(_packed([_score(logits[-1:], [token_id], sampling.logprobs)]))
             if token_id in sampling.stop_token_ids or sampler.grammar_has_ended:
@@ -104,17 +106,17 @@ class LocalModel:
         return output.logits[0].float().cpu()
 
 
-def _score(logits: Any, token_ids: list[int], width: int) -> tuple[Any, Any]:
+def _score(logits: Any, token_ids: list[int], width: int) -> tuple[Any, Any, Any]:
     """From the model's own distribution, before any penalty or temperature, as in vLLM."""
     rows = logits[: len(token_ids)].log_softmax(-1)
     actual = torch.tensor(token_ids, dtype=torch.int64)[:, None]
     ids = torch.cat([actual, rows.topk(width).indices], dim=1)
-    return ids, rows.gather(1, ids)
+    logprobs = rows.gather(1, ids)
+    return ids, logprobs, (rows >= logprobs[:, :1]).sum(-1)
 
 
-def _packed(parts: list[tuple[Any, Any]]) -> PackedScores:
-    ids, logprobs = zip(*parts, strict=True)
-    return PackedScores.of(torch.cat(ids).numpy(), torch.cat(logprobs).numpy())
+def _packed(parts: list[tuple[Any, Any, Any]]) -> PackedScores:
+    return PackedScores.of(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
 
 
 class _Sampler:
@@ -163,6 +165,11 @@ class _Sampler:
                 bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8
             )
             scores[0, allowed == 0] = -torch.inf
+        if kept := sampling.allowed_token_ids:
+            scores, unmasked = torch.full_like(scores, -torch.inf), scores
+            scores[0, kept] = unmasked[0, kept]
+            if scores.max() == -torch.inf:
+                raise RefusedError("The grammar allows none of allowed_token_ids.")
         if bias := sampling.logit_bias:
             scores[0, list(bias)] += torch.tensor(list(bias.values()))
         scores = self._penalties(self._ids, scores)

@@ -90,11 +90,13 @@ class _RequestPayload(aiohttp.Payload):
 class _PendingRequest:
     """What is left to ask for one request. With prompt scores that takes two HTTP requests."""
 
-    __slots__ = ("prompt_scores", "request", "retries")
+    __slots__ = ("cached_tokens", "prompt_scores", "request", "retries")
 
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.prompt_scores: PackedScores | None = None
+        self.cached_tokens: int | None = None
+        """From the reply with the scores. The next would find what that request left cached."""
         self.retries = 0
 
     @property
@@ -120,6 +122,7 @@ class _PendingRequest:
             "stream": not self.needs_prompt_scores,
         }
         optional = {
+            "stream_options": body["stream"] and {"include_usage": True},
             "model": request.adapter,
             "cache_salt": request.cache_salt,
             "priority": request.priority,
@@ -288,9 +291,12 @@ class VllmHttpEngine(RemoteEngine):
                 await _ReplyReader(self, pending).read(response)
                 return _CUT
             chunk, pending.prompt_scores = await self._read_prompt_scores(request, response)
+        pending.cached_tokens = chunk.cached_tokens
         if request.sampling.max_tokens > 1:
             return None
-        _ReplyReader(self, pending).on_chunk(chunk)
+        reader = _ReplyReader(self, pending)
+        reader.on_chunk(chunk)
+        reader.deliver_last()
         return _CUT
 
     async def _read_prompt_scores(
@@ -305,9 +311,13 @@ class VllmHttpEngine(RemoteEngine):
 
 
 class _ReplyReader(BodyReader):
-    """One reply, as events or as a single chunk."""
+    """One reply, as events or as a single chunk.
 
-    __slots__ = ("_engine", "_id", "_prompt_scores", "_rest", "_width")
+    vLLM counts the cached ids in an event after the one that finishes the output. So the last delta
+    waits for that event, or for the end of the reply, which `expect_end` keeps near.
+    """
+
+    __slots__ = ("_cached_tokens", "_engine", "_id", "_last", "_prompt_scores", "_rest", "_width")
 
     def __init__(self, engine: VllmHttpEngine, pending: _PendingRequest) -> None:
         super().__init__()
@@ -315,8 +325,22 @@ class _ReplyReader(BodyReader):
         self._id = pending.request.id
         self._width = pending.request.sampling.logprobs
         self._prompt_scores = pending.prompt_scores
+        self._cached_tokens = pending.cached_tokens
+        self._last: Delta | None = None
         self._rest = bytearray()
         """The start of a line whose end has not come."""
+
+    async def read(self, response: aiohttp.ClientResponse) -> None:
+        try:
+            await super().read(response)
+        finally:
+            self.deliver_last()
+
+    def deliver_last(self, cached_tokens: int | None = None) -> None:
+        if (delta := self._last) is not None:
+            self._last, known = None, self._cached_tokens
+            delta.cached_tokens = cached_tokens if known is None else known
+            self._engine._deliver((delta,))
 
     def on_body(self, data: bytes) -> None:
         lines = data.split(b"\n")
@@ -336,11 +360,15 @@ class _ReplyReader(BodyReader):
 
     def _on_other_line(self, line: bytes) -> None:
         if line in (b"data: [DONE]", b"data:[DONE]"):
+            self.deliver_last()
             self.expect_end()
         elif line and not line.startswith(_OTHER_LINES):  # To skip it might be to skip an id.
             raise ValueError("A line is not an event.")
 
     def on_chunk(self, chunk: Chunk) -> None:
+        if self._last is not None:
+            self.deliver_last(chunk.cached_tokens)
+            return
         if not chunk.choices:
             if error := chunk.error:
                 self._engine._fail(self._id, failure_of(error.code, error.message))
@@ -350,14 +378,17 @@ class _ReplyReader(BodyReader):
         delta = Delta(self._id, choice.token_ids or [])
         if self._width is not None:
             delta.infos = choice.infos(self._width)
-            if delta.token_ids:
-                delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if self._prompt_scores is not None and delta.token_ids:
+            delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:
             if choice.weight_versions and (version := choice.weight_versions[-1].version):
                 self._engine.weight_version = version
             delta.failure = FAILED_ENDINGS.get(reason)
             delta.finish_reason = None if delta.failure else reason
             self.expect_end()
+            if delta.finish_reason:
+                self._last = delta
+                return
         self._engine._deliver((delta,))
 
 

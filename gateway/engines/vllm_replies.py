@@ -12,6 +12,7 @@ import numpy
 from gateway.engines.base import (
     FAILED_ENDINGS,
     LOWEST_LOGPROB,
+    Count,
     Failure,
     Fault,
     PackedScores,
@@ -59,6 +60,15 @@ class _ChunkChoice(msgspec.Struct, gc=False):
 
 class _Ranked(msgspec.Struct, gc=False):
     logprob: float | None = None
+    rank: TokenId | None = None
+
+
+class _PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: Count | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Error(msgspec.Struct):
@@ -75,6 +85,13 @@ class Chunk(msgspec.Struct, gc=False):
     choices: Annotated[list[_ChunkChoice], msgspec.Meta(max_length=1)] | None = None
     prompt_logprobs: _Rows | None = None
     error: _Error | None = None
+    usage: _Usage | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """Only a server with `--enable-prompt-tokens-details` tells."""
+        details = self.usage.prompt_tokens_details if self.usage else None
+        return details.cached_tokens if details else None
 
 
 decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -90,6 +107,7 @@ class ScoredReply:
         self._rows = 0
         self._ids = array("i")
         self._logprobs = array("d")
+        self._ranks = array("i")
         self._buffer = bytearray()
         self._next_cut = PIECE_BYTES
 
@@ -114,7 +132,7 @@ class ScoredReply:
             raise ValueError(f"{self._rows} rows of scores came for {len(self._prompt)} ids.")
         shape = (-1, self._width + 1)
         ids, logprobs = (numpy.asarray(a).reshape(shape) for a in (self._ids, self._logprobs))
-        return chunk, PackedScores.of(ids, logprobs)
+        return chunk, PackedScores.of(ids, logprobs, self._ranks)
 
     def _add(self, rows: _Rows) -> None:
         first, width = self._rows, self._width
@@ -131,6 +149,7 @@ class ScoredReply:
             likeliest = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:width]
             ids = [actual, *likeliest, *[-1] * (width - len(likeliest))]
             self._ids.extend(ids)
+            self._ranks.append(row[actual].rank or 0)
             self._logprobs.extend([logprobs.get(i, LOWEST_LOGPROB) for i in ids])
 
 

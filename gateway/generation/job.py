@@ -24,11 +24,13 @@ class Job:
     requests: list[EngineRequest]
     """One for each choice."""
     prompt_tokens: int
+    choices_per_prompt: int = 1
     eos_ids: frozenset[int]
     """Those of the engine's stop ids that set no `stop_reason`."""
     stop: list[str]
     skip_special_tokens: bool
     wants_text: bool
+    include_stop: bool = False
     visible_special_ids: frozenset[int] = frozenset()
     """Special ids that a reply parser must see."""
     scores_only: bool = False

@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError
+from gateway.generation.truncation import Truncation
 from schemas.limits import MAX_SCHEMA_BYTES
 
 ANY_JSON_OBJECT: Grammar = {"json_object": True}
@@ -29,9 +30,13 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
     """Those of `CONFIGURABLE` that the request sets. The model's config gives the others."""
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
     grammar: Grammar | None = None
+    truncation: Truncation | None = None
 
     stop: list[str] = []
+    include_stop: bool = False
+    """The text keeps the stop string that ended it, or the stop id's text."""
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     more_eos_ids: frozenset[int] = frozenset()

@@ -13,6 +13,7 @@ from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
+from gateway.generation.truncation import Truncation
 from gateway.scheduling.pool import Pool
 from gateway.threads import run_sized
 from schemas.limits import (
@@ -76,19 +77,28 @@ class Planner:
         except TextTooLongError as error:
             raise self._too_long(f"more than {error.max_bytes} bytes", param) from None
 
-    async def encode(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+    async def encode(
+        self,
+        prompt: str | list[int],
+        add_special_tokens: bool,
+        truncation: Truncation | None = None,
+    ) -> list[int]:
+        context_length, tokenizer = self._info.context_length, self._tokenizer
         if not isinstance(prompt, str):
-            return prompt
-        self.check_letters(len(prompt), "prompt")
-        tokenizer = self._tokenizer
+            return truncation.cut(prompt, context_length) if truncation else prompt
+        if truncation is None:
+            self.check_letters(len(prompt), "prompt")
         with self.refusing_long_text("prompt"):
             ids = await run_sized(
                 len(prompt), lambda: tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             )
-        if len(ids) > self._info.context_length:  # At once, as more prompts may follow.
-            raise self._too_long(f"{len(ids)} tokens", "prompt")
         if ids[:2] == [tokenizer.bos_id] * 2 and add_special_tokens and tokenizer.count(""):
             del ids[0]
+        if truncation:
+            added = tokenizer.encode("", add_special_tokens=add_special_tokens)
+            ids = truncation.cut(ids, context_length, added)
+        if len(ids) > context_length:  # At once, as more prompts may follow.
+            raise self._too_long(f"{len(ids)} tokens", "prompt")
         return ids
 
     def plan(
@@ -105,8 +115,10 @@ class Planner:
         job = Job(
             requests=[],
             prompt_tokens=sum(map(len, prompts)),
+            choices_per_prompt=options.n,
             eos_ids=eos_ids,
             stop=options.stop,
+            include_stop=options.include_stop,
             skip_special_tokens=options.skip_special_tokens,
             visible_special_ids=options.visible_special_ids,
             wants_text=options.wants_text,
@@ -144,6 +156,7 @@ class Planner:
         has_the_ids = (
             self._check_ids(options.logit_bias, "logit_bias")
             & self._check_ids(options.stop_token_ids, "stop_token_ids")
+            & self._check_ids(options.allowed_token_ids or (), "allowed_token_ids")
             & self._check_ids(options.resume_from, "resume_from")
         )
         # Only the engine knows which schemas its grammar library takes, and its cap on logprobs.
@@ -185,12 +198,17 @@ class Planner:
     ) -> dict[str, Any]:
         """The fields of `Sampling` that all choices share."""
         sampler = self._info.sampling | options.sampler
+        stop_ids, allowed = eos_ids.union(options.stop_token_ids), options.allowed_token_ids
+        if allowed and options.min_tokens and stop_ids.issuperset(allowed):
+            message = "Each of allowed_token_ids ends the output, so min_tokens cannot be reached."
+            raise BadRequestError(message, "allowed_token_ids")
         return sampler | {
             "top_k": max(sampler.get("top_k", 0), 0),
             "min_tokens": options.min_tokens,
             "ignore_eos": options.ignore_eos,
             "logit_bias": options.logit_bias or None,
-            "stop_token_ids": sorted(eos_ids.union(options.stop_token_ids)),
+            "stop_token_ids": sorted(stop_ids),
+            "allowed_token_ids": allowed,
             "logprobs": options.logprobs,
             "prompt_logprobs": options.prompt_logprobs,
             "structured_outputs": options.grammar,
@@ -236,7 +254,7 @@ def _check_totals(job: Job, n: int) -> None:
         if job.prompt_score_count > MAX_PROMPT_SCORES:
             raise BadRequestError(
                 "The prompt tokens, times n, times one more than logprobs are "
-                f"{job.prompt_score_count}, and with echo may be {MAX_PROMPT_SCORES}. "
+                f"{job.prompt_score_count}, and to score a prompt may be {MAX_PROMPT_SCORES}. "
                 "Split the request, or ask for fewer logprobs.",
                 "logprobs",
             )

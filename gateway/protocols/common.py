@@ -38,6 +38,7 @@ def decode_sampler(body: SamplerFields) -> GenerationOptions:
         },
         seed=body.seed,
         logit_bias={int(token_id): bias for token_id, bias in body.logit_bias.items()},
+        allowed_token_ids=body.allowed_token_ids,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         cache_salt=body.cache_salt,

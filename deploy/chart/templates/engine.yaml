@@ -36,7 +36,7 @@ spec:
           args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--metrics-port" 9090 "--drain-timeout" $drain "--") $vllmArgs | include "tokenwire.args" }}
           {{- else }}
           command: [vllm, serve]
-          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out") $vllmArgs | include "tokenwire.args" }}
+          args: {{ concat (list .Values.model "--host" "0.0.0.0" "--port" 8000 "--shutdown-timeout" $drain "--enable-scale-out" "--enable-prompt-tokens-details") $vllmArgs | include "tokenwire.args" }}
           {{- end }}
           env:
             - { name: HF_HOME, value: /models }

@@ -135,7 +135,7 @@ class VllmEngine(Engine):
             self._deliver(
                 [
                     Delta(output.request_id, output.new_token_ids)
-                    if output.finish_reason is None and output.new_prompt_logprobs_tensors is None
+                    if output.finish_reason is None and output.prefill_stats is None
                     else self._delta(output, None)
                     for output in step.outputs
                 ]
@@ -157,9 +157,13 @@ class VllmEngine(Engine):
 
     def _delta(self, output: Any, infos: list[TokenInfo] | None) -> Delta:
         delta = Delta(output.request_id, output.new_token_ids, None, infos)
+        if output.prefill_stats is not None:  # On a request's first output, as its scores are.
+            delta.cached_tokens = output.prefill_stats.num_cached_tokens
         if (prompt := output.new_prompt_logprobs_tensors) is not None:
             ids, logprobs = prompt.logprob_token_ids.numpy(), prompt.logprobs.numpy()
-            delta.prompt_scores = PackedScores.of(ids, logprobs)
+            delta.prompt_scores = PackedScores.of(
+                ids, logprobs, prompt.selected_token_ranks.numpy()
+            )
         if output.finish_reason is not None:
             self._forget(output.request_id)
             reason = str(output.finish_reason)

@@ -8,6 +8,7 @@ import contextlib
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
+from gateway.engines.base import Sampling
 from gateway.engines.link_messages import PATH, VERSION, Hello
 from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
@@ -23,7 +24,8 @@ def make_router(models: Models, clients: Clients) -> APIRouter:
         exchange = Exchange.of(socket)
         model = models.default
         info = msgspec.Raw(msgspec.msgpack.encode(model.info))
-        hello = Hello(VERSION, info, exchange.limits.max_body_bytes, model.pool.weight_version)
+        limit, settings = exchange.limits.max_body_bytes, list(Sampling.__struct_fields__)
+        hello = Hello(VERSION, info, limit, model.pool.weight_version, settings)
         await socket.accept()
         exchange.status = 101
         # A drain waits for the last steps, and for the close after them.
