@@ -7,17 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ConfigDict,
-    Discriminator,
     Field,
     Tag,
-    model_validator,
 )
 
+from schemas.base import Schema, text_or_list
+from schemas.grammars import ResponseFormat, StructuredOutputs
 from schemas.limits import (
     MAX_ALLOWED_IDS,
     MAX_BIASES,
-    MAX_FIELDS,
     MAX_N,
     MAX_STOP_IDS,
     MAX_STOP_LENGTH,
@@ -38,24 +36,6 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 FinishReason = Literal["stop", "length", "tool_calls", "function_call", "repetition"]
 
 
-def shape_of(value: Any) -> str:
-    """Name a JSON value's shape, so that a union reports the errors of one branch only.
-
-    The brackets keep these names apart from fields in an error's location.
-    """
-    if isinstance(value, list):
-        return "<list>" if not value else f"<list of {shape_of(value[0])}>"
-    return "<object>" if isinstance(value, dict) else "<text>" if isinstance(value, str) else "<id>"
-
-
-def text_or_list(expected: str) -> Discriminator:
-    return Discriminator(
-        lambda value: "<list>" if isinstance(value, list) else shape_of(value),
-        custom_error_type="shape",
-        custom_error_message=f"Input should be {expected}",
-    )
-
-
 Prompt = Annotated[
     Annotated[str, Tag("<text>")] | Annotated[TokenIds, Tag("<list>")],
     text_or_list("a string or a list of token ids"),
@@ -70,54 +50,6 @@ Stops = Annotated[
         json_schema_input_type=_Stop | _StopList,
     ),
 ]
-
-
-class Schema(BaseModel):
-    """The base of every part of a request. An unknown field is an error, and null means absent."""
-
-    model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        if len(value) > MAX_FIELDS:  # Or each would cost an error of its own.
-            raise ValueError(f"An object may have at most {MAX_FIELDS} fields")
-        if None in value.values():
-            return {key: item for key, item in value.items() if item is not None}
-        return value
-
-
-class LenientSchema(Schema):
-    """Ignores unknown fields, as clients add their own to the replies that they send back."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class JsonSchema(Schema):
-    """A JSON schema that the output must follow."""
-
-    name: str | None = None
-    description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None
-    """The schema is enforced either way."""
-
-
-class ResponseFormat(Schema):
-    """Whether the output is free text, any JSON object, or JSON that follows a schema."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _schema_goes_with_its_type(self) -> ResponseFormat:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('json_schema must be given if, and only if, type is "json_schema"')
-        return self
 
 
 def _few_biases(value: Any) -> Any:
@@ -174,8 +106,27 @@ class GenerationFields(SamplerFields):
     n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] = 1
     stop: Stops = Field(default_factory=list)
     """Strings that end the output. They are left out of its text."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string in the text, or the text of the stop id."""
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63), WHOLE] | None = None
+    """Cut a longer prompt to this many ids. -1 is the context's length, less one."""
+    truncation_side: Literal["left", "right"] = "left"
+    """The end of the prompt that is cut off."""
+
+
+class PromptTokensDetails(BaseModel):
+    """`cached_tokens` are those of the prompt's tokens that the engine did not have to compute."""
+
+    cached_tokens: int
+
+
+class CompletionTokensDetails(BaseModel):
+    """`reasoning_tokens` are those of a chat's completion tokens that were spent on reasoning."""
+
+    reasoning_tokens: int
 
 
 class Usage(BaseModel):
@@ -184,6 +135,9 @@ class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+    """Absent if the engine did not tell."""
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class ErrorDetail(BaseModel):

@@ -13,4 +13,6 @@ MAX_STOP_IDS = 120  # vLLM takes 128, and the model's EOS ids are added to these
 MAX_BIASES = 1024
 MAX_ALLOWED_IDS = 1024  # vLLM's sampler has room for this many.
 MAX_SCHEMA_BYTES = 1 << 20
+MAX_TAG_BYTES = 4 * MAX_SCHEMA_BYTES  # A tag that the gateway builds holds many schemas.
+MAX_GRAMMAR_CHOICES = 4096
 MAX_TOP_LOGPROBS = 128

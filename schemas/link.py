@@ -4,24 +4,32 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from schemas.common import SamplerFields, Schema, TokenIds, TopLogprobs
-from schemas.limits import MAX_SCHEMA_BYTES
+from schemas.base import Schema
+from schemas.common import SamplerFields, TokenIds, TopLogprobs
+from schemas.limits import MAX_SCHEMA_BYTES, MAX_TAG_BYTES
 
 TRACEPARENT = r"^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 
 
-class SchemaGrammar(Schema):
-    """The output must follow this JSON schema, which is given as text."""
-
-    text: Annotated[str, Field(alias="json", max_length=MAX_SCHEMA_BYTES)]
+_Text = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 
 
-class ObjectGrammar(Schema):
-    """The output must be a JSON object, of any shape."""
+class LinkGrammar(Schema):
+    """The shape that the output must have, in one of these forms."""
 
-    json_object: Literal[True]
+    json_schema: _Text | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: _Text | None = None
+    grammar: _Text | None = None
+    structural_tag: Annotated[str, Field(min_length=1, max_length=MAX_TAG_BYTES)] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> LinkGrammar:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("A grammar has exactly one form")
+        return self
 
 
 class LinkRequest(SamplerFields):
@@ -31,5 +39,5 @@ class LinkRequest(SamplerFields):
     stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = Field(default_factory=list)
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None
-    structured_outputs: SchemaGrammar | ObjectGrammar | None = None
+    structured_outputs: LinkGrammar | None = None
     traceparent: Annotated[str, Field(pattern=TRACEPARENT)] | None = None

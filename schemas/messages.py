@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Tag, field_validator, model_validator
 
-from schemas.common import LenientSchema, Schema, text_or_list
+from schemas.base import LenientSchema, Schema, text_or_list
 from schemas.tools import FunctionCall, ToolCall, Tools
 
 MAX_MESSAGES = 2048  # Some templates take time that grows with the square of this.

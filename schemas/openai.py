@@ -6,20 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
+from schemas.base import Schema, only, shape_of
 from schemas.common import (
     WHOLE,
     Fields,
     FinishReason,
     GenerationFields,
-    Schema,
     TokenIds,
     TopLogprobs,
     Usage,
-    shape_of,
 )
 from schemas.limits import MAX_PROMPTS
 from schemas.messages import Messages, TemplateFields
 from schemas.tools import FunctionChoice, Functions, ToolChoice
+
+_NoItems = Annotated[Annotated[list[Any], Field(fail_fast=True)] | None, only([])]
+_NoEntries = Annotated[dict[str, Any] | None, only({})]
 
 
 class StreamOptions(Schema):
@@ -42,6 +44,8 @@ class OpenAIRequest(GenerationFields):
     """In logprobs, name each token `token_id:N`."""
     fields: Fields = ("text",)
     """What each choice carries, as on `/v1/generate`."""
+    prompt_logprobs: TopLogprobs | None = None
+    """Score each id of the prompt, and this many of the likeliest in its place. Not in a stream."""
 
     # Accepted, because they change nothing here.
     user: str | None = None
@@ -51,13 +55,28 @@ class OpenAIRequest(GenerationFields):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
     request_id: str | None = None
-
-    # Accepted at the one value that describes what the gateway does.
-    best_of: Literal[1] = 1
-    use_beam_search: Literal[False] = False
-    include_stop_str_in_output: Literal[False] = False
+    session_id: str | None = None
+    stream_interval: Annotated[int, Field(ge=1), WHOLE] | None = None
     spaces_between_special_tokens: bool | None = None
+    return_token_offsets: bool | None = None
+    mm_payload: str | None = None
+
+    # Accepted only at a value that asks for nothing.
+    best_of: Annotated[int, only(1), WHOLE] = 1
+    use_beam_search: Annotated[bool, only(False)] = False
+    length_penalty: Annotated[float, only(1)] = 1
+    bad_words: _NoItems = None
+    logprob_token_ids: _NoItems = None
+    thinking_token_budget: Annotated[int, only(-1)] = -1
+    repetition_detection: Annotated[None, only()] = None
+    watermarking: Annotated[None, only()] = None
+    return_weight_versions: Annotated[bool, only(False)] = False
+    routed_experts_prompt_start: Annotated[int, only(0)] = 0
+    kv_transfer_params: _NoEntries = None
+    ec_transfer_params: _NoEntries = None
+    vllm_xargs: _NoEntries = None
 
 
 _Several = Field(max_length=MAX_PROMPTS, fail_fast=True)
@@ -89,7 +108,8 @@ class CompletionRequest(OpenAIRequest):
     """Put the prompt before the output. With `logprobs`, score it."""
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
-    suffix: Literal[""] = ""
+    suffix: Annotated[str, only("")] = ""
+    prompt_embeds: Annotated[None, only()] = None
 
 
 class ChatRequest(OpenAIRequest, TemplateFields):
@@ -115,10 +135,26 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     """False leaves the reasoning out of the reply. The model still reasons."""
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     """For a template that reads it. "none" turns thinking off."""
-    add_special_tokens: Literal[False] = False
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    """For a template that reads them."""
+
+    # Accepted, because they change nothing here.
     prediction: dict[str, Any] | None = None
-    """Accepted. It is a hint about speed, and changes no output."""
+    verbosity: Literal["low", "medium", "high"] | None = None
+    """A hint that only OpenAI's own models are trained to follow."""
+    media_io_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    return_mm_kwargs: bool | None = None
+
+    # Accepted only at a value that asks for nothing.
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
+    add_special_tokens: Annotated[bool, only(False)] = False
+    echo: Annotated[bool, only(False)] = False
+    return_prompt_text: Annotated[bool, only(False)] = False
+    chat_template: Annotated[None, only()] = None
+    audio: Annotated[None, only()] = None
+    moderation: Annotated[None, only()] = None
+    web_search_options: Annotated[None, only()] = None
 
 
 class _ChoiceFields(BaseModel):
@@ -127,6 +163,18 @@ class _ChoiceFields(BaseModel):
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
     bytes: list[list[int]] | None = None
+
+
+class RankedToken(BaseModel):
+    """A token that has or could have a place in the prompt. The likeliest has the rank 1."""
+
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+"""For each id of the prompt but the first, that id and the likeliest ones."""
 
 
 class CompletionLogprobs(BaseModel):
@@ -146,6 +194,7 @@ class CompletionChoice(_ChoiceFields):
 
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | None = None
 
 
@@ -232,4 +281,5 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | None = None

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from schemas.common import Schema, TokenIds
+from schemas.base import Schema
+from schemas.common import TokenIds
 from schemas.messages import Messages, TemplateFields
 
 

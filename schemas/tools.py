@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
-from schemas.common import LenientSchema, Schema, shape_of
+from schemas.base import LenientSchema, Schema, shape_of
 
 MAX_TOOLS = 1024
 

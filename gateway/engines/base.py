@@ -33,7 +33,11 @@ FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\
 
 
 Grammar = dict[str, Any]
-"""`{"json": schema as text}` or `{"json_object": True}`."""
+"""`{"json_object": True}`, or a text under `json`, `regex`, `grammar` or `structural_tag`."""
+
+
+def grammar_size(grammar: Grammar | None) -> int:
+    return sum(len(value) for value in (grammar or {}).values() if isinstance(value, str))
 
 
 class Sampling(msgspec.Struct, kw_only=True, gc=False):

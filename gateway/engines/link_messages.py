@@ -20,7 +20,7 @@ from msgspec.msgpack import Decoder, decode
 
 from gateway.engines.base import UNREADABLE, Delta, EngineRequest, PackedScores
 from gateway.pacing import take_turn
-from schemas.limits import MAX_SCHEMA_BYTES
+from schemas.limits import MAX_SCHEMA_BYTES, MAX_TAG_BYTES
 
 PATH = "/v1/link"
 VERSION = 1
@@ -81,6 +81,9 @@ class _SamplingParts(msgspec.Struct):
 class _GrammarParts(msgspec.Struct, forbid_unknown_fields=True):
     json: Annotated[str, msgspec.Meta(max_length=MAX_SCHEMA_BYTES)] | None = None
     json_object: bool | None = None
+    regex: Annotated[str, msgspec.Meta(max_length=MAX_SCHEMA_BYTES)] | None = None
+    grammar: Annotated[str, msgspec.Meta(max_length=MAX_SCHEMA_BYTES)] | None = None
+    structural_tag: Annotated[str, msgspec.Meta(max_length=MAX_TAG_BYTES)] | None = None
 
 
 class _StepParts(msgspec.Struct, array_like=True):

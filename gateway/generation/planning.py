@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from detok import TextTooLongError, Tokenizer
-from gateway.engines.base import EngineRequest, Sampling
+from gateway.engines.base import EngineRequest, Sampling, grammar_size
 from gateway.engines.model_info import ModelInfo
 from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.generation.failover import why_it_cannot_move
@@ -241,11 +241,11 @@ def _check_totals(job: Job, n: int) -> None:
             "Split the request.",
             "n",
         )
-    schema_bytes = len((sampling.structured_outputs or {}).get("json", "")) * len(job.requests)
+    schema_bytes = grammar_size(sampling.structured_outputs) * len(job.requests)
     if schema_bytes > MAX_SCHEMA_BYTES_OF_ALL_CHOICES:
         raise BadRequestError(
-            f"The JSON schema's bytes times the choices are {schema_bytes}, and may be "
-            f"{MAX_SCHEMA_BYTES_OF_ALL_CHOICES}. Split the request.",
+            f"The grammar's or JSON schema's bytes times the choices are {schema_bytes}, "
+            f"and may be {MAX_SCHEMA_BYTES_OF_ALL_CHOICES}. Split the request.",
             "n",
         )
     job.engine_bytes = ids * _BYTES_PER_SENT_ID + schema_bytes
@@ -254,8 +254,8 @@ def _check_totals(job: Job, n: int) -> None:
         if job.prompt_score_count > MAX_PROMPT_SCORES:
             raise BadRequestError(
                 "The prompt tokens, times n, times one more than logprobs are "
-                f"{job.prompt_score_count}, and to score a prompt may be {MAX_PROMPT_SCORES}. "
-                "Split the request, or ask for fewer logprobs.",
+                f"{job.prompt_score_count}, and with echo or prompt_logprobs may be "
+                f"{MAX_PROMPT_SCORES}. Split the request, or ask for fewer logprobs.",
                 "logprobs",
             )
 

@@ -18,6 +18,7 @@ from gateway.engines.base import (
     Fault,
     Listener,
     PackedScores,
+    grammar_size,
 )
 from gateway.engines.link_messages import (
     PACKED_SCORES,
@@ -158,8 +159,8 @@ class Link:
         pool, (request,) = self._model.pool, job.requests
         if not (engines := pool.candidates(request, (), None)):
             raise no_engine()
-        grammar = request.sampling.structured_outputs or {}
-        size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + len(grammar.get("json") or "")
+        grammar = request.sampling.structured_outputs
+        size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)
         budget.take(self._owner, size)
         try:
             admission.admit(self._owner, job)

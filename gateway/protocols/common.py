@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from detok import Tokenizer
-from gateway.engines.base import Grammar
 from gateway.engines.model_info import CONFIGURABLE
-from gateway.errors import ApiError
-from gateway.generation.options import ANY_JSON_OBJECT, GenerationOptions, schema_grammar
+from gateway.errors import ApiError, BadRequestError
+from gateway.generation.options import GenerationOptions
+from gateway.generation.truncation import Truncation
+from gateway.protocols.grammars import decode_grammar
 from gateway.serving.long_values import LongValues
-from schemas.common import GenerationFields, ResponseFormat, SamplerFields
+from schemas.common import GenerationFields, SamplerFields
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -51,16 +52,14 @@ def decode_options(body: GenerationFields) -> GenerationOptions:
     options.n = body.n
     options.stop = body.stop
     options.skip_special_tokens = body.skip_special_tokens
-    options.grammar = _grammar_of(body.response_format)
+    options.include_stop = body.include_stop_str_in_output
+    options.grammar = decode_grammar(body)
+    if (length := body.truncate_prompt_tokens) == 0:
+        message = "truncate_prompt_tokens of 0 would leave no prompt."
+        raise BadRequestError(message, "truncate_prompt_tokens")
+    if length is not None:
+        options.truncation = Truncation(None if length == -1 else length, body.truncation_side)
     return options
-
-
-def _grammar_of(response_format: ResponseFormat | None) -> Grammar | None:
-    if response_format is None or response_format.type == "text":
-        return None
-    if response_format.json_schema is None:
-        return ANY_JSON_OBJECT
-    return schema_grammar(response_format.json_schema.definition, "response_format")
 
 
 def bytes_of(tokenizer: Tokenizer, token_ids: list[int], long_values: LongValues) -> Any:

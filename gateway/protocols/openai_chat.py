@@ -13,9 +13,9 @@ from gateway.engines.base import TokenInfo
 from gateway.errors import BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
-from gateway.protocols.common import decode_options, error_body
+from gateway.protocols.common import error_body
 from gateway.protocols.openai_calls import CallWriter
-from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder
+from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder, decode_shared_options
 from gateway.protocols.openai_messages import decode_chat
 from gateway.protocols.openai_tools import custom_tool_names, with_tool_choice
 from gateway.serving.chat_turn import ChatTurn
@@ -25,9 +25,8 @@ from schemas.openai import ChatCompletion, ChatRequest
 
 
 def decode(body: ChatRequest) -> ChatTurn:
-    options = decode_options(body)
+    options = decode_shared_options(body)
     options.max_tokens = body.max_completion_tokens or body.max_tokens
-    options.wants_text = "text" in body.fields
     if _shows_logprobs(body):
         options.logprobs = body.top_logprobs
     elif body.top_logprobs:
@@ -37,6 +36,8 @@ def decode(body: ChatRequest) -> ChatTurn:
         answer_grammar=options.grammar,
         reasoning_effort=body.reasoning_effort,
     )
+    if body.documents:
+        chat = replace(chat, variables=chat.variables | {"documents": body.documents})
     custom_names = custom_tool_names(body)
     return ChatTurn(chat, options, body.stream, partial(ChatCompletionEncoder, body, custom_names))
 
@@ -57,6 +58,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         "_has_extras",
         "_is_all_text",
         "_is_legacy",
+        "_prompt_scores",
         "_sends_empty_chunks",
         "_shows_logprobs",
         "_shows_reasoning",
@@ -70,6 +72,8 @@ class ChatCompletionEncoder(OpenAIEncoder):
         self._shows_logprobs = _shows_logprobs(body)
         self._has_extras = self._ids or self._bytes
         self._sends_empty_chunks = self._has_extras or self._shows_logprobs or not self._text
+        self._prompt_scores: Any = None
+        """Known once the first choice is made, which may be while the reply is sent."""
         self._shows_reasoning = body.include_reasoning
         self._is_legacy = bool(body.functions)
         self._calls = [CallWriter(custom_names, is_legacy=self._is_legacy) for _ in range(body.n)]
@@ -86,6 +90,8 @@ class ChatCompletionEncoder(OpenAIEncoder):
         return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
 
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
+        if self._prompt_width is not None and not update.index:
+            self._prompt_scores = self._prompt_logprobs(update, self._prompt_width)
         said: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
         if self._text:
             reasoning, calls = message.reasoning, message.tool_calls
@@ -97,6 +103,8 @@ class ChatCompletionEncoder(OpenAIEncoder):
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
         reply = super().collected(choices, usage)
+        if self._prompt_width is not None:
+            reply["prompt_logprobs"] = self.long_values.later(lambda: self._prompt_scores)
         if self._prompt_ids:
             reply["prompt_token_ids"] = self._job.requests[0].prompt
         return reply

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import time
+from itertools import chain, islice
 from typing import Any
 
-from gateway.errors import ApiError
+from gateway.engines.base import TokenInfo
+from gateway.errors import ApiError, BadRequestError, EngineFailedError
 from gateway.generation.job import Update, Usage
-from gateway.protocols.common import bytes_of, error_body, token_name
+from gateway.generation.options import GenerationOptions
+from gateway.protocols.common import bytes_of, decode_options, error_body, token_name
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
 from gateway.serving.long_values import LongValues
 from schemas.openai import OpenAIRequest
 
 REPLY_DESCRIPTION = "The reply or, with `stream`, its chunks and then `[DONE]`."
+
+
+def decode_shared_options(body: OpenAIRequest) -> GenerationOptions:
+    if body.stream and body.prompt_logprobs is not None:
+        raise BadRequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+    options = decode_options(body)
+    options.wants_text = "text" in body.fields
+    options.prompt_logprobs = body.prompt_logprobs
+    return options
 
 
 class OpenAIEncoder:
@@ -32,6 +44,7 @@ class OpenAIEncoder:
         "_ids_as_names",
         "_job",
         "_prompt_ids",
+        "_prompt_width",
         "_running_usage",
         "_sent",
         "_text",
@@ -57,6 +70,7 @@ class OpenAIEncoder:
         self._running_usage = bool(options and self._final_usage and options.continuous_usage_stats)
         self._sent = 0
         self._prompt_ids = body.return_token_ids
+        self._prompt_width = body.prompt_logprobs
         self._ids = body.return_token_ids or "token_ids" in body.fields
         self._text = "text" in body.fields
         self._bytes = "bytes" in body.fields
@@ -101,6 +115,29 @@ class OpenAIEncoder:
             choice["bytes"] = bytes_of(self._tokenizer, update.token_ids, self.long_values)
         if update.finish_reason:
             choice["stop_reason"] = update.stop_reason
+
+    def _prompt_logprobs(self, update: Update, width: int) -> Any:
+        """The value of vLLM's `prompt_logprobs`, for the prompt of a collected choice."""
+        prompt, scores = self._job.requests[update.index].prompt, update.prompt_scores or ()
+        if len(scores) != len(prompt) - 1:
+            raise EngineFailedError("The engine left out logprobs.")
+        pairs = zip(islice(prompt, 1, None), scores, strict=True)
+        rows = (self._ranked(token_id, info, width) for token_id, info in pairs)
+        return self.long_values.list(chain([None], rows), len(prompt), 4 * (width + 1))
+
+    def _ranked(self, token_id: int, info: TokenInfo, width: int) -> dict[str, Any]:
+        """The prompt's own id comes first."""
+        ranked = {token_id: (info.logprob, info.rank)}
+        for place, (other, logprob) in enumerate(info.top[:width], 1):
+            ranked[other] = (logprob, place)
+        return {
+            str(i): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": token_name(self._tokenizer.token_bytes(i)),
+            }
+            for i, (logprob, rank) in ranked.items()
+        }
 
     def _name(self, token_id: int, data: bytes | None = None) -> str:
         """`data` is the token's bytes, if the caller has them."""

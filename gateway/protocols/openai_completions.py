@@ -12,8 +12,8 @@ from gateway.engines.base import TokenInfo
 from gateway.errors import BadRequestError, EngineFailedError
 from gateway.generation.job import TokenInfos, Update
 from gateway.protocols.base import WireProtocol
-from gateway.protocols.common import decode_options, error_body
-from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder
+from gateway.protocols.common import error_body
+from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder, decode_shared_options
 from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from schemas import openai
@@ -22,10 +22,10 @@ from schemas import openai
 def decode(body: openai.CompletionRequest) -> CompletionInput:
     if body.max_tokens == 0 and not body.echo:
         raise BadRequestError("max_tokens must be at least 1 without echo.", "max_tokens")
-    options = decode_options(body)
-    options.wants_text = "text" in body.fields
+    options = decode_shared_options(body)
     options.logprobs = 0 if body.logprobs is None and "logprobs" in body.fields else body.logprobs
-    options.prompt_logprobs = options.logprobs if body.echo else None
+    if body.echo and options.logprobs is not None:
+        options.prompt_logprobs = max(options.logprobs, body.prompt_logprobs or 0)
     is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     return CompletionInput(
         prompts=cast(list[str | list[int]], [body.prompt] if is_one else body.prompt),
@@ -75,6 +75,8 @@ class CompletionEncoder(OpenAIEncoder):
         prompt = self._job.requests[index].prompt
         if self._prompt_ids:
             choice["prompt_token_ids"] = prompt
+        if self._prompt_width is not None:
+            choice["prompt_logprobs"] = self._prompt_logprobs(update, self._prompt_width)
         echo = self._echoes[index // request.n] if request.echo else ""
         if self._text:
             choice["text"] = self.long_values.joined(echo, update.text)
@@ -133,8 +135,8 @@ class CompletionEncoder(OpenAIEncoder):
         if info is None:
             return None
         top: dict[str, float] = {}
-        for other, logprob in info.top:  # Two ids can share a text. The likelier keeps it.
-            top.setdefault(self._name(other), logprob)
+        for other, logprob in info.top[: self._values_per_id - 1]:  # A prompt's may have more.
+            top.setdefault(self._name(other), logprob)  # Of two ids with one text, the likelier.
         top.setdefault(self._name(token_id), info.logprob)
         return top
 

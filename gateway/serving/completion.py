@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from detok import Tokenizer
 from gateway.budget import BYTES_PER_ENCODED_ID
@@ -35,20 +36,26 @@ async def plan_completion(
 ) -> Answer:
     options, given = completion.options, completion.prompts
     model.planner.check_choices(len(given) * options.n)
-    prompts = [await model.planner.encode(given[0], completion.add_special_tokens)]
+    encode = partial(
+        model.planner.encode,
+        add_special_tokens=completion.add_special_tokens,
+        truncation=options.truncation,
+    )
+    prompts = [await encode(given[0])]
     if len(given) > 1:
         with caller.holding() as hold:  # Once the job is planned, it is counted as a whole.
             for prompt in given[1:]:
                 hold(BYTES_PER_ENCODED_ID * len(prompts[-1]))
                 await take_turn()  # Many short texts add up.
-                prompts.append(await model.planner.encode(prompt, completion.add_special_tokens))
+                prompts.append(await encode(prompt))
     job = model.plan(options, prompts, caller, given_as_ids=not isinstance(given[0], str))
 
     echoes: list[str] = []
     if completion.echo:
         tokenizer, skip = model.tokenizer, options.skip_special_tokens
+        echoed = prompts if options.truncation else given
         echoes = await run_sized(
-            caller.work_size // 4, lambda: [_text_of(prompt, tokenizer, skip) for prompt in given]
+            caller.work_size // 4, lambda: [_text_of(prompt, tokenizer, skip) for prompt in echoed]
         )
         caller.hold(sum(map(len, echoes)))
     context = ReplyContext(job, model.tokenizer, options.model or model.name, prompt_texts=echoes)

@@ -7,7 +7,7 @@ while the bytes are sent.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 
@@ -42,6 +42,10 @@ class LongValues:
     def one_by_one(self, items: Iterable[Any]) -> Any:
         """A mark for a list whose every item may be large."""
         return self._mark(_list_pieces(iter(items), 1))
+
+    def later(self, make: Callable[[], Any]) -> Any:
+        """A mark for a value that is known only once all before it has been sent."""
+        return self._mark(to_json(make()) for _ in range(1))
 
     def joined(self, long: str, more: str) -> Any:
         """`long + more`, or a mark for it."""

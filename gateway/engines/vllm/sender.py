@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gateway.engines.base import EngineRequest, Failure
+from gateway.engines.base import EngineRequest, Failure, grammar_size
 from gateway.engines.vllm.core import Core
 from gateway.engines.vllm.requests import RequestConverter
 from gateway.pacing import take_turn
@@ -46,7 +46,7 @@ class Sender:
     def add(self, request: EngineRequest) -> None:
         self._unsent[request.id] = request
         grammar = request.sampling.structured_outputs
-        if grammar and len(grammar.get("json", "")) > _LARGE_SCHEMA:
+        if grammar_size(grammar) > _LARGE_SCHEMA:
             self._slowest.put_nowait(request.id)
         elif grammar or len(request.prompt) > _LONG_PROMPT:
             self._slow.put_nowait(request.id)

@@ -48,7 +48,8 @@ def test_another_version_is_told_ours_and_closed(gateway):
 @pytest.mark.parametrize(
     "bad",
     [{"prompt": [-1]}, {"prompt": [10**6]}, {"prompt": []}, {"prompt": [5] * 4096}, {"temperature": 9.0},
-     {"logit_bias": {10**6: 1.0}}, {"logprobs": -1}, {"structured_outputs": {"regex": "a"}}, {"max_tokens": 0}],
+     {"logit_bias": {10**6: 1.0}}, {"logprobs": -1}, {"structured_outputs": {"other": "a"}},
+     {"structured_outputs": {"regex": "a", "json_object": True}}, {"allowed_token_ids": []}, {"allowed_token_ids": [10**6]}, {"max_tokens": 0}],
     ids=lambda bad: str(bad)[:30],
 )  # fmt: skip
 def test_the_link_validates_as_a_route_does(gateway, engine, bad):

@@ -13,7 +13,7 @@ from harness.scripted import HANG, ScriptedVllm, chain, paced
 from harness.servers import eventually, tokenwire
 from harness.tools import TOOLS
 from schemas import link, native, openai, tokenizer
-from schemas.common import Schema
+from schemas.base import Schema
 from tests.support.sse import generate, read_events, refusal
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
