@@ -12,7 +12,7 @@ import msgspec
 from pydantic_core import from_json
 
 from gateway.engines.base import Grammar
-from gateway.errors import BadRequestError, quoted
+from gateway.errors import BadRequestError
 from gateway.json_limits import MAX_VALUES, count_values, too_many_values
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -30,6 +30,12 @@ class Reasoning(msgspec.Struct, frozen=True):
     text: str
 
 
+class MalformedJson(msgspec.Struct, frozen=True):
+    """Arguments that a model got wrong, or that were cut."""
+
+    text: str
+
+
 class ToolCall(msgspec.Struct, frozen=True):
     """The model's request to run a tool."""
 
@@ -39,13 +45,13 @@ class ToolCall(msgspec.Struct, frozen=True):
     """JSON text, or the object if a client sent that."""
 
     def parsed_arguments(self) -> Any:
+        """A JSON value, which need not be an object, or else `MalformedJson`."""
         if not isinstance(self.arguments, str):
             return self.arguments
         try:
             return from_json(self.arguments.strip() or "{}", allow_inf_nan=False)
         except ValueError:
-            message = f"The arguments of the call to {quoted(self.name)} are not valid JSON."
-            raise BadRequestError(message, "messages") from None
+            return MalformedJson(self.arguments)
 
 
 class ToolResult(msgspec.Struct, frozen=True):

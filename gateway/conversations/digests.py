@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
-from gateway.chat.messages import ChatInput, Message
+from gateway.chat.messages import ChatInput, MalformedJson, Message, ToolCall
 
 MARK_BYTES = 8
 NO_MARK = bytes(MARK_BYTES)
@@ -29,7 +29,7 @@ def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
     for message in messages:
         text, label = message.text, f"{message.role} {message.name!r}"
         if message.role == "assistant":
-            calls = [(call.name, call.parsed_arguments()) for call in message.tool_calls]
+            calls = list(map(_what_is_called, message.tool_calls))
             text, label = text.strip(), _canonical(calls)
         keys.append(_digest(keys[-1], f"{len(label)} {label}{text}"))
     return keys
@@ -66,6 +66,14 @@ def marks_of(messages: Iterable[Message]) -> list[bytes]:
             mark = _digest(b"", places.get(call_id, "no call"))
         marks.append(mark[:MARK_BYTES] or NO_MARK)
     return marks
+
+
+def _what_is_called(call: ToolCall) -> tuple[Any, ...]:
+    """Malformed arguments are compared by their text, and equal no valid ones."""
+    arguments = call.parsed_arguments()
+    if isinstance(arguments, MalformedJson):
+        return call.name, None, arguments.text.strip()
+    return call.name, arguments
 
 
 def _digest(key: bytes, text: str) -> bytes:

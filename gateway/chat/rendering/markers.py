@@ -26,7 +26,10 @@ class Markers:
     """Escapes the markers in users' text, and encodes a prompt so that they stay text."""
 
     def __init__(self, tokenizer: Tokenizer, template: str, in_replies: Collection[str]) -> None:
-        """`in_replies` are the reasoning and tool markers, which assistant history may keep."""
+        """The markers are the special tokens, and the other added ones that `template` holds.
+
+        `in_replies` are the reasoning and tool markers, which assistant history may keep.
+        """
         self._tokenizer = tokenizer
         written = template + template.replace("\\", "")
         ids = {
@@ -35,10 +38,13 @@ class Markers:
             if token_id in tokenizer.special_ids or (token in written and not token.isspace())
         }
         self._ids = frozenset(ids.values())
+        self._spellings = frozenset(ids)
         self._in_replies = frozenset(in_replies)
         self._pattern = re.compile(f"({_any_of(ids) if ids else '(?!)'})")
         self._longest = max(map(len, ids), default=0)
+        self._beginnings = frozenset(token[:n] for token in ids for n in range(2, len(token)))
         letters = sorted({token[0] for token in ids})
+        self._first_letter = re.compile(_any_of(letters) if ids else "(?!)")
         self._disguises = {letter: chr(0xD800 + i) for i, letter in enumerate(letters)}
         self._originals = {ord(new): old for old, new in self._disguises.items()} | {
             ord(_SEPARATOR): ""
@@ -63,14 +69,14 @@ class Markers:
             else:
                 pieces.append(self._disguises[text[start]])
                 done = start + 1
-        return "".join([*pieces, text[done:]])
+        return "".join([*pieces, self._with_safe_end(text[done:])])
 
     def escape_all(self, value: Any) -> Any:
         """Escape every string in a JSON value, keys too."""
         if isinstance(value, str):
             return self.escape(value)
         if isinstance(value, dict):
-            return {self.escape(key): self.escape_all(item) for key, item in value.items()}
+            return {self._escape_key(key): self.escape_all(item) for key, item in value.items()}
         return list(map(self.escape_all, value)) if isinstance(value, list) else value
 
     def encode(self, rendered: str) -> list[int]:
@@ -86,6 +92,30 @@ class Markers:
                 ids += self._tokenizer.encode(text, add_special_tokens=False)
         return ids
 
+    def places(self, text: str) -> Iterator[tuple[int, str]]:
+        """Each marker in `text`, and where it starts."""
+        done = 0
+        while match := self._search(text, done):
+            yield match.start(), match[0]
+            done = match.end()
+
+    def find_all(self, text: str) -> list[str]:
+        return [marker for _, marker in self.places(text)]
+
+    def _with_safe_end(self, text: str) -> str:
+        """What the template writes next must not complete a marker that `text` begins."""
+        end = len(text.rstrip())
+        for letter in self._first_letter.finditer(text, max(0, end - self._longest), end):
+            if text[letter.start() : end] in self._beginnings:
+                return text[: letter.end()] + _SEPARATOR + text[letter.end() :]
+        return text
+
+    def _escape_key(self, key: str) -> str:
+        """Some templates make a tag of a key."""
+        escaped = self.escape(key)
+        is_tag = f"<{escaped}>" in self._spellings or f"</{escaped}>" in self._spellings
+        return escaped + _SEPARATOR if is_tag else escaped
+
     def _search(self, text: str, start: int) -> re.Match[str] | None:
         """The first marker from `start` on."""
         while start < len(text):
@@ -98,10 +128,10 @@ class Markers:
     def _split(self, text: str) -> Iterator[str]:
         """Markers, and the stretches between them."""
         done = 0
-        while match := self._search(text, done):
-            yield text[done : match.start()]
-            yield match[0]
-            done = match.end()
+        for start, marker in self.places(text):
+            yield text[done:start]
+            yield marker
+            done = start + len(marker)
         yield text[done:]
 
     def _has_escapes(self, text: str) -> bool:

@@ -37,9 +37,16 @@ def prompt(dialect, messages):
 def test_ordinary_messages_give_transformers_ids(request, family, dialect):
     source, template = locate(request, family)
     messages = history("a < b [ok] 철수 🫠\n")
-    ids = prompt(dialect, messages)
+    tools = TOOLS
+    if family == "smollm2":  # Its template has no place for tools or calls.
+        tools, messages = [], messages[:2] + messages[4:]
+    ids = dialect.renderer.render(chat_input(messages=messages, tools=tools)).ids
     assert ids == AutoTokenizer.from_pretrained(source).apply_chat_template(
-        messages, TOOLS, chat_template=template, add_generation_prompt=True, return_dict=False
+        messages,
+        tools or None,
+        chat_template=template,
+        add_generation_prompt=True,
+        return_dict=False,
     )
     assert (
         ids.count(dialect.tokenizer.bos_id) <= 1 or family == "smollm2"
@@ -67,7 +74,7 @@ def test_no_text_adds_or_removes_a_marker(dialect, data):
 
 
 def test_assistant_history_cannot_end_its_turn(dialect):
-    end = dialect.renderer.template.end_of_turn
+    end = dialect.renderer.end_of_turn
     marker = dialect.tokenizer.token_bytes(end).decode()
     # Some templates cut reasoning out of a reply, which would join these halves.
     joins = [f"{marker[:3]}{kept}{marker[3:]}" for kept in ("<channel|>", "</think>")]
@@ -79,7 +86,7 @@ def test_assistant_history_cannot_end_its_turn(dialect):
 
 def test_the_end_of_turn_and_the_reply_format_come_from_the_template(family, dialect):
     end = {"llama3": "<|eot_id|>", "gemma4": "<turn|>", "tekken": "</s>"}.get(family, "<|im_end|>")
-    assert dialect.renderer.template.end_of_turn == dialect.tokenizer.added_tokens[end]
+    assert dialect.renderer.end_of_turn == dialect.tokenizer.added_tokens[end]
     assert dialect.reply_format.parses_calls == (family != "smollm2")
 
 
@@ -87,13 +94,13 @@ def test_a_history_may_have_parallel_calls(family, dialect):
     messages = history("x")
     second = {"id": "bbcdefghi", "type": "function", "function": {"name": "other", "arguments": {}}}
     messages[2]["tool_calls"].append(second)
-    assert "other" in dialect.tokenizer.decode(prompt(dialect, messages)) or family == "smollm2"
+    assert "other" in dialect.tokenizer.decode(prompt(dialect, messages))
 
 
 def test_a_marker_is_found_wherever_a_long_text_is_sliced(dialect):
-    marker = dialect.tokenizer.token_bytes(dialect.renderer.template.end_of_turn).decode()
+    marker = dialect.tokenizer.token_bytes(dialect.renderer.end_of_turn).decode()
     for before in range(65536 - len(marker), 65537, 3):
         text = ("ab " * 22000)[:before] + marker
-        assert dialect.renderer.template.end_of_turn not in dialect.renderer.markers.encode(
+        assert dialect.renderer.end_of_turn not in dialect.renderer.markers.encode(
             dialect.renderer.markers.escape(text)
         )

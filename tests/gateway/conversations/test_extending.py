@@ -73,7 +73,7 @@ def test_each_prompt_starts_with_the_last_prompt_and_output(rig, data):
         options = {"length": {"max_tokens": len(output) - 5}, "stop string": {"stop": "END"}}.get(
             kind, {}
         )
-        output.append(rig.chat.renderer.template.end_of_turn)
+        output.append(rig.chat.renderer.end_of_turn)
         engine.script = rig.encode("".join(CALLS[rig.family])) if kind == "call" else output
 
         ask = {"model": "toy", "messages": messages, "tools": rig.tools} | options
@@ -116,7 +116,7 @@ def test_each_prompt_starts_with_the_last_prompt_and_output(rig, data):
 @pytest.mark.parametrize("cut", [False, True])
 def test_canonical_ids_give_the_templates_own_prompt(rig, cut):
     sdk = rig.sdk()
-    rig.engine.script = [*rig.encode("Hello world"), rig.chat.renderer.template.end_of_turn]
+    rig.engine.script = [*rig.encode("Hello world"), rig.chat.renderer.end_of_turn]
     messages = [{"role": "user", "content": "one"}]
     ask = {"model": "toy", "tools": rig.tools, "max_tokens": len(rig.engine.script) - cut}
     sdk.chat.completions.create(messages=messages, **ask)
@@ -175,7 +175,7 @@ def test_a_result_is_never_put_outside_a_turn(rig):
 @pytest.mark.parametrize("rig", FAMILIES, indirect=True)
 def test_a_reply_may_follow_a_reply(rig):
     create = rig.sdk().chat.completions.with_raw_response.create
-    rig.engine.script = [*rig.encode("H"), *rig.encode("i"), rig.chat.renderer.template.end_of_turn]
+    rig.engine.script = [*rig.encode("H"), *rig.encode("i"), rig.chat.renderer.end_of_turn]
     reply = {"role": "assistant", "content": "Hi"}
     messages, history = [{"role": "user", "content": "one"}], []
     for new in ([], [reply], [reply, {"role": "user", "content": "two"}]):

@@ -213,7 +213,6 @@ def test_markers_in_messages_stay_text(sdk, engine, toy):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "messages"),
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"functions": [{"name": "f"}], "tools": TOOLS}, "functions"),
         ({"best_of": 2}, "best_of"),
@@ -276,10 +275,11 @@ def test_offsets_count_the_special_tokens_that_a_prompt_spells(sdk):
     assert reply.choices[0].logprobs.text_offset == [0, 0, 12, 14]
 
 
-def test_arguments_nested_too_deep(gateway):
+def test_arguments_nested_too_deep_stay_text(gateway, toy):
     function = {"name": "f", "arguments": "[" * 2000 + "]" * 2000}
     messages = [{"role": "assistant", "tool_calls": [{"function": function}]}]
-    refusal(gateway.http.post("/v1/chat/completions", json={"messages": messages}))
+    reply = gateway.http.post("/tokenize", json={"messages": messages})
+    assert function["arguments"] in toy.decode(reply.json()["tokens"])
 
 
 def test_continuous_usage_counts_ids_that_had_no_chunk(gateway, engine, ids):

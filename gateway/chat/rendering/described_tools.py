@@ -1,0 +1,67 @@
+"""Tools, calls and results as plain text, for a template that has no place for them.
+
+The form is that of Hermes, which more open models have seen than any other.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from itertools import groupby
+
+from gateway.chat.rendering.entries import SYSTEM_ROLES, Call, Entry
+from gateway.chat.rendering.template import Json
+
+TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+EXAMPLE = Call("example01", "function_name", {"argument_name": "value"})
+
+
+def with_description(entries: list[Entry], tools: list[Json], example: str) -> list[Entry]:
+    """The history with the tools in its system message. `example` is `EXAMPLE` as it is written."""
+    listing = "\n".join([_json(tool.get("function", tool)) for tool in tools])
+    description = (
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call a function, write its name and arguments in exactly this form:\n{example}\n"
+        "Then wait for its result. If you need no function, answer as usual."
+    )
+    if not entries or entries[0].role not in SYSTEM_ROLES:
+        return [Entry("system", description), *entries]
+    return [replace(entries[0], text=f"{entries[0].text}\n\n{description}".lstrip()), *entries[1:]]
+
+
+def calls_as_text(entries: list[Entry], *, results_too: bool) -> list[Entry]:
+    """Calls go into their reply's text, and the results in a row into one user message."""
+    written: list[Entry] = []
+    for is_result, run in groupby(entries, lambda entry: entry.role == "tool"):
+        if is_result and results_too:
+            results = list(run)
+            texts = [f"<tool_response>\n{_defused(r.text)}\n</tool_response>" for r in results]
+            written.append(Entry("user", "\n".join(texts), is_stored=results[0].is_stored))
+        else:
+            written += map(_without_calls, run)
+    return written
+
+
+def call_as_text(call: Call) -> str:
+    arguments = call.arguments
+    written = _defused(arguments) if isinstance(arguments, str) else _json(arguments)
+    return f'<tool_call>\n{{"name": {_json(call.name)}, "arguments": {written}}}\n</tool_call>'
+
+
+def _without_calls(entry: Entry) -> Entry:
+    if entry.role != "assistant":
+        return replace(entry, text=_defused(entry.text))
+    pieces = [entry.text, *map(call_as_text, entry.calls)]
+    return replace(entry, text="\n".join(filter(None, pieces)), calls=[])
+
+
+def _defused(text: str, bracket: str = "&lt;") -> str:
+    """Where the tags are no tokens, only other letters can tell a user's from ours."""
+    for tag in TAGS:
+        start = tag[:-1]
+        text = text.replace(start, bracket + start[1:])
+    return text
+
+
+def _json(value: object) -> str:
+    return _defused(json.dumps(value, ensure_ascii=False), "\\u003c")
