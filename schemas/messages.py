@@ -73,6 +73,11 @@ class Message(LenientSchema):
     """The older form of one tool call. A `function` message answers it."""
     audio: None = None
 
+    @property
+    def has_empty_content(self) -> bool:
+        """Some templates write "" in another way than they write null."""
+        return self.content == "" and "content" in self.model_fields_set
+
     @field_validator("audio", mode="before")
     @classmethod
     def _unsupported(cls, _: Any) -> None:

@@ -35,15 +35,15 @@ def _message(message: wire.Message) -> Message:
     parts: list[Part] = []
     if reasoning:
         parts.append(Reasoning(reasoning))
-    if message.tool_call_id is not None:
-        parts.append(ToolResult(message.tool_call_id, text))
-    elif text:
+    role = "tool" if message.role == "function" else message.role
+    if message.tool_call_id is not None or role == "tool":
+        parts.append(ToolResult(message.tool_call_id or "", text))
+    elif text or (role == "assistant" and message.has_empty_content):
         parts.append(Text(text))
     if message.tool_calls:
         parts += map(decode_call, message.tool_calls)
     elif message.function_call:  # Some clients repeat their first tool call here.
         parts.append(decode_function_call(None, message.function_call))
-    role = "tool" if message.role == "function" else message.role
     return Message(role, tuple(parts), message.name)
 
 
