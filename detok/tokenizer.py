@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from detok.encoders import ReferenceEncoder, TextEncoder, TextLimit, fastest_equal
+from detok.files import ModelFiles
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError, View, build_table
 
@@ -17,7 +18,9 @@ _UTF8_BYTES = {*range(0xC0), *range(0xC2, 0xF5)}
 class Tokenizer:
     """A model's tokenizer. Threads may share one; a `Stream` belongs to one output."""
 
-    def __init__(self, source: Any, *, speed_up: bool = True) -> None:
+    def __init__(
+        self, source: Any, *, speed_up: bool = True, files: ModelFiles | None = None
+    ) -> None:
         """Wrap a tokenizer that transformers has loaded."""
         backend = getattr(source, "backend_tokenizer", None)
         if backend is None:
@@ -28,6 +31,8 @@ class Tokenizer:
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
 
+        self.files = files
+        """The model's other files, if the tokenizer was loaded by name."""
         self.added_tokens: dict[str, int] = {added[i].content: i for i in sorted(added)}
         """The id of each added token, special or not, by its spelling."""
         self.named_tokens: dict[str, str] = {
@@ -62,13 +67,11 @@ class Tokenizer:
         cls, name_or_folder: str | os.PathLike[str], *, speed_up: bool = True, **options: Any
     ) -> Tokenizer:
         """Load from the Hugging Face Hub or a folder. `options` go to `AutoTokenizer`."""
-        from transformers import AutoTokenizer  # A second to import, so only when it is needed.
+        from detok.loading import load_source  # transformers takes a second to import.
 
-        # transformers prefers mistral-common when it is installed, which has no decoder to read.
-        options = {"mistral_format": False, "trust_remote_code": False} | options
-        return cls(
-            AutoTokenizer.from_pretrained(os.fspath(name_or_folder), **options), speed_up=speed_up
-        )
+        name = os.fspath(name_or_folder)
+        files = ModelFiles.of(name, options)
+        return cls(load_source(name, **options), speed_up=speed_up, files=files)
 
     def speed_up(self) -> None:
         """Switch to the fastest encoder that gives the same ids. It takes about a second to build.

@@ -7,14 +7,17 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from gateway.errors import StartupError
 from gateway.serving.request_log import reserve_standard_output
-from gateway.settings import DEFAULT_MODEL, Settings
+from gateway.settings import DEFAULT_MODEL, LoadSettings, Settings
+
+_SettingsT = TypeVar("_SettingsT", bound=LoadSettings)
 
 
 def main() -> None:
@@ -48,17 +51,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Every option is also TOKENWIRE_<OPTION> in the environment.",
         allow_abbrev=False,
     )
-    for name, field in Settings.model_fields.items():
-        flag, text = "--" + name.replace("_", "-"), field.description or ""
-        if name == "model":
-            serve.add_argument(name, nargs="?", metavar="MODEL", help=text)
-        elif field.annotation is bool:
-            serve.add_argument(flag, action="store_true", default=None, help=text)
-        elif field.default == []:
-            serve.add_argument(flag, action="append", help=text)
-        else:
-            default = "" if field.default is None else f" Default: {field.default}."
-            serve.add_argument(flag, help=text + default)
+    for name in Settings.model_fields:
+        _add_option(serve, name)
 
     tokens = commands.add_parser("tokens", help="Show how a text or a list of ids splits.")
     tokens.add_argument(
@@ -67,15 +61,32 @@ def _parser() -> argparse.ArgumentParser:
         default=os.getenv("TOKENWIRE_TOKENIZER") or os.getenv("TOKENWIRE_MODEL") or DEFAULT_MODEL,
         help="A Hub name or a folder. Default: %(default)s.",
     )
+    for name in LoadSettings.model_fields:
+        _add_option(tokens, name)
     given = tokens.add_mutually_exclusive_group(required=True)
     given.add_argument("text", nargs="?", metavar="TEXT")
     given.add_argument("--ids", help="Token ids, such as 1,2,3.")
     return parser
 
 
-def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> None:
+def _add_option(parser: argparse.ArgumentParser, name: str) -> None:
+    field = Settings.model_fields[name]
+    flag, text = "--" + name.replace("_", "-"), field.description or ""
+    if name == "model":
+        parser.add_argument(name, nargs="?", metavar="MODEL", help=text)
+    elif field.annotation is bool:
+        parser.add_argument(flag, action="store_true", default=None, help=text)
+    elif field.default == []:
+        parser.add_argument(flag, action="append", help=text)
+    else:
+        default = "" if field.default is None else f" Default: {field.default}."
+        parser.add_argument(flag, help=text + default)
+
+
+def _read_settings(kind: type[_SettingsT], options: Mapping[str, Any]) -> _SettingsT:
+    """From the command line, and from the environment for what that leaves out."""
     try:
-        settings = Settings(**{name: value for name, value in options.items() if value is not None})  # type: ignore[arg-type]
+        return kind(**{name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
@@ -83,6 +94,10 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
             name = str(problem["loc"][0])
             reason = f"--{name.replace('_', '-')} (or TOKENWIRE_{name.upper()}): {reason}"
         raise StartupError(reason) from None
+
+
+def _serve(options: Mapping[str, Any], vllm_arguments: Sequence[str]) -> None:
+    settings = _read_settings(Settings, options)
     if vllm_arguments and settings.upstream:
         raise StartupError("Arguments after -- are for --engine vllm, not for an upstream.")
 
@@ -99,13 +114,14 @@ def _serve(options: dict[str, str | None], vllm_arguments: Sequence[str]) -> Non
     uvloop.run(serve(settings, vllm_arguments))
 
 
-def _tokens(model: str, text: str | None, ids: str | None) -> None:
+def _tokens(model: str, text: str | None, ids: str | None, **options: Any) -> None:
+    settings = _read_settings(LoadSettings, options)
     _hide_torch()
     from gateway.engines.model_info import load_tokenizer
     from gateway.tokens import parse_ids, print_tokens
 
     token_ids = parse_ids(ids or "")
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_tokenizer(model, settings.load_options)
     if text is not None:
         try:
             token_ids = tokenizer.encode(os.fsencode(text).decode())
@@ -123,7 +139,7 @@ def _set_up_logs() -> None:
     """To standard error. Standard output has the requests, as one JSON line each."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("gateway")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    for logger in map(logging.getLogger, ("gateway", "detok")):
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

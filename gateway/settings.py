@@ -53,8 +53,8 @@ Url = Annotated[str, AfterValidator(_server_url)]
 Urls = Annotated[list[Url], NoDecode, BeforeValidator(_split)]
 
 
-class Settings(BaseSettings):
-    """The options, from the command line or the environment. A field's docstring is its help."""
+class LoadSettings(BaseSettings):
+    """The options that `tokenwire tokens` shares with `tokenwire serve`."""
 
     model_config = SettingsConfigDict(
         env_prefix="TOKENWIRE_",
@@ -62,6 +62,20 @@ class Settings(BaseSettings):
         use_attribute_docstrings=True,
         str_strip_whitespace=True,
     )
+
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The branch, tag or commit on the Hub, of the model and of its tokenizer. Default: main."""
+    trust_remote_code: bool = False
+    """Run the Python code that the model or its tokenizer ships, with this process's rights."""
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """As transformers names them."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+class Settings(LoadSettings):
+    """The options, from the command line or the environment. A field's docstring is its help."""
 
     model: str | None = None
     """A Hub name or a folder. With --upstream it is discovered if left out."""

@@ -1,5 +1,9 @@
 # The Hub name that the engines load. Gateways learn it from them.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+# Its branch, tag or commit on the Hub. Empty: main.
+revision: ""
+# Lets engines and gateways run the Python code that the model ships.
+trustRemoteCode: false
 
 imagePullSecrets: []
 

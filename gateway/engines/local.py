@@ -15,6 +15,7 @@ import llguidance.hf
 import torch
 import transformers
 
+from detok.loading import load_source
 from gateway.engines.base import (
     FAILED_ENDINGS,
     Delta,
@@ -40,10 +41,12 @@ class RefusedError(Exception):
 class LocalModel:
     """A model that transformers has loaded. Making one blocks, and downloads what is not cached."""
 
-    def __init__(self, model: str, dtype: str | None) -> None:
+    def __init__(self, model: str, dtype: str | None, **load_options: Any) -> None:
         self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         dtype = dtype or ("float32" if self.device == "cpu" else "auto")
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, **load_options
+        )
         self.network.to(self.device)
         config = self.network.config.get_text_config()
         self.info = ModelInfo(
@@ -55,9 +58,9 @@ class LocalModel:
         self.info.apply_generation_config(self.network.generation_config.to_diff_dict())
         self.grammar_vocabulary: Any = None
 
-    def prepare_grammars(self, source: str) -> None:
+    def prepare_grammars(self, source: str, **load_options: Any) -> None:
         """Call before serving, as this holds the GIL for long enough to stall every stream."""
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, mistral_format=False)
+        tokenizer = load_source(source, **load_options)
         try:
             self.grammar_vocabulary = llguidance.hf.from_tokenizer(tokenizer, self.info.vocab_size)
         except ValueError as error:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from detok import Tokenizer
+from detok.files import ModelFiles
 from gateway.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -25,6 +24,10 @@ CONFIGURABLE = (
     "repetition_penalty",
 )
 """The sampling values whose defaults a generation config sets."""
+
+
+LoadOptions = Mapping[str, Any]
+"""`revision`, `trust_remote_code` and the like, as transformers' `from_pretrained` takes them."""
 
 
 class ModelInfo(msgspec.Struct, kw_only=True):
@@ -54,11 +57,12 @@ class ModelInfo(msgspec.Struct, kw_only=True):
             name: config[name] for name in CONFIGURABLE if config.get(name) is not None
         }
 
-    def read_files(self, *sources: str) -> None:
+    def read_files(self, sources: Iterable[str], options: LoadOptions) -> None:
         """Fill in from the first source that has a config, as an upstream does not tell us this."""
         for source in dict.fromkeys(sources):
-            config = _read_json(source, "config.json")
-            generation = _read_json(source, "generation_config.json")
+            files = ModelFiles.of(source, options)
+            config = files.read_json("config.json")
+            generation = files.read_json("generation_config.json")
             if config or generation:
                 config = config | (config.get("text_config") or {})
                 self.vocab_size = config.get("vocab_size")
@@ -69,20 +73,15 @@ class ModelInfo(msgspec.Struct, kw_only=True):
         log.warning("Found no config for %s, so sampling defaults are neutral.", self.root)
 
 
-def _read_json(source: str, name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    try:
-        path = cached_file(source, name)
-    except OSError:
-        return {}
-    return dict(json.loads(Path(path).read_bytes())) if path else {}
-
-
-def load_tokenizer(source: str, **options: Any) -> Tokenizer:
+def load_tokenizer(source: str, options: LoadOptions) -> Tokenizer:
     try:
         return Tokenizer.load(source, speed_up=False, **options)
-    except (OSError, ValueError) as error:
-        raise StartupError(
+    except Exception as error:  # The tokenizers library and a model's own code raise any kind.
+        raise loading_error(
             f"Cannot load a tokenizer from {source!r}; name one with --tokenizer. {error}"
         ) from error
+
+
+def loading_error(message: str) -> StartupError:
+    """Where a library's message names its own argument, this names our option."""
+    return StartupError(message.replace("`trust_remote_code=True`", "--trust-remote-code"))

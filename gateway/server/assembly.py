@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fastapi import FastAPI
@@ -33,6 +34,8 @@ from gateway.serving.request_log import RequestLog
 from gateway.serving.startup import OwnEngineOptions, run_own_engine, run_upstreams
 from gateway.serving.upstreams import UpstreamOptions
 from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
+
+log = logging.getLogger(__name__)
 
 
 class Gateway:
@@ -115,25 +118,47 @@ class Gateway:
         health = HealthChecks(
             pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
         )
-        on_model = partial(self.add_model, pool)
+        prepare = partial(self.prepare_model, pool)
         if settings.upstream:
             upstreams = UpstreamOptions(
-                settings.upstream, settings.upstream_api_key, settings.model, settings.tokenizer
+                settings.upstream,
+                settings.upstream_api_key,
+                settings.model,
+                settings.tokenizer,
+                settings.load_options,
             )
-            await run_upstreams(upstreams, health, on_model)
+            await run_upstreams(upstreams, health, prepare)
             return
         own_engine = OwnEngineOptions(
             model=settings.model or DEFAULT_MODEL,
             kind=settings.engine,
             tokenizer=settings.tokenizer,
+            load_options=settings.load_options,
             dtype=settings.dtype,
             vllm_arguments=vllm_arguments,
             api_keys=settings.api_key,
             stall_timeout=settings.stall_timeout,
         )
-        await run_own_engine(own_engine, health, on_model)
+        await run_own_engine(own_engine, health, prepare)
+
+    def prepare_model(self, pool: Pool, tokenizer: Tokenizer) -> Callable[[ModelInfo], None]:
+        """Load the chat template and the reply format, so that they fail before any weights load.
+
+        Call the result once the engine has told the rest.
+        """
+        settings = self._settings
+        dialect = Dialect.load(tokenizer, settings.chat_template, settings.reply_format)
+        if dialect is None:
+            log.warning("The model has no chat template. To chat, give one with --chat-template.")
+        return partial(self._add_model, pool, tokenizer, dialect)
 
     def add_model(self, pool: Pool, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        """Both steps at once, for a model whose engines already run."""
+        self.prepare_model(pool, tokenizer)(info)
+
+    def _add_model(
+        self, pool: Pool, tokenizer: Tokenizer, dialect: Dialect | None, info: ModelInfo
+    ) -> None:
         settings = self._settings
         if name := settings.served_model_name:
             info.names = list(dict.fromkeys([name, *info.names]))
@@ -145,5 +170,4 @@ class Gateway:
             max_moves=settings.max_moves,
             stall_timeout=settings.stall_timeout,
         )
-        dialect = Dialect.load(tokenizer, settings.chat_template, settings.reply_format)
         self.models.add(ServedModel(info, runtime, dialect, salts_by_key=settings.has_several_keys))

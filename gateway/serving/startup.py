@@ -10,10 +10,10 @@ from typing import Literal
 
 from detok import Tokenizer
 from gateway.engines.base import Engine
-from gateway.engines.model_info import ModelInfo, load_tokenizer
+from gateway.engines.model_info import LoadOptions, ModelInfo, load_tokenizer, loading_error
 from gateway.engines.vllm import installed
 from gateway.engines.vllm.arguments import check_environment
-from gateway.engines.vllm.core import Core
+from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.engines.vllm.engine import VllmEngine
 from gateway.engines.vllm.processes import kill_children
 from gateway.errors import StartupError
@@ -22,7 +22,8 @@ from gateway.serving.upstreams import UpstreamOptions, Upstreams
 
 log = logging.getLogger(__name__)
 
-OnModel = Callable[[ModelInfo, Tokenizer], None]
+PrepareModel = Callable[[Tokenizer], Callable[[ModelInfo], None]]
+"""Checks all that needs no weights, and gives the function that then puts the model in service."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,27 +34,32 @@ class OwnEngineOptions:
     kind: Literal["local", "vllm"] | None
     """None picks vLLM if it is installed and has a GPU."""
     tokenizer: str | None
+    load_options: LoadOptions
     dtype: str | None
     vllm_arguments: Sequence[str]
     api_keys: Sequence[str]
     stall_timeout: float
 
 
-async def run_upstreams(options: UpstreamOptions, health: HealthChecks, on_model: OnModel) -> None:
+async def run_upstreams(
+    options: UpstreamOptions, health: HealthChecks, prepare: PrepareModel
+) -> None:
     """Runs until it is cancelled. Raises if no server can ever fit."""
     upstreams = Upstreams(options, health)
     try:
-        on_model(*await upstreams.discover())
+        info, tokenizer = await upstreams.discover()
+        add_model = await asyncio.to_thread(prepare, tokenizer)
+        add_model(info)
         await upstreams.run()
     finally:
         await upstreams.close()
 
 
 async def run_own_engine(
-    options: OwnEngineOptions, health: HealthChecks, on_model: OnModel
+    options: OwnEngineOptions, health: HealthChecks, prepare: PrepareModel
 ) -> None:
     """Runs until it is cancelled. Raises if the engine cannot start, or dies."""
-    engine = await _load(options, on_model)
+    engine = await _load(options, prepare)
     health.pool.expected = [engine.name]
     try:
         while not engine.exited.done():
@@ -69,7 +75,7 @@ def kill_loading_engine() -> None:
     kill_children()
 
 
-async def _load(options: OwnEngineOptions, on_model: OnModel) -> Engine:
+async def _load(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
     model, kind = options.model, options.kind
     if kind is None:
         wants_local = options.dtype or not await asyncio.to_thread(installed.has_gpu)
@@ -81,29 +87,34 @@ async def _load(options: OwnEngineOptions, on_model: OnModel) -> Engine:
     log.info("Loading %s on the %s engine.", model, kind)
     try:
         if kind == "vllm":
-            return await _load_vllm(options, on_model)
-        return await _load_local(options, on_model)
+            return await _load_vllm(options, prepare)
+        return await _load_local(options, prepare)
     except (OSError, ValueError, RuntimeError) as error:
-        raise StartupError(f"Cannot load {model}: {error}") from error
+        raise loading_error(f"Cannot load {model}: {error}") from error
 
 
-async def _load_vllm(options: OwnEngineOptions, on_model: OnModel) -> Engine:
+async def _load_vllm(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
     installed.check_version()
     check_environment(options.api_keys)
-    core = await asyncio.to_thread(Core, options.model, options.tokenizer, options.vllm_arguments)
+    config = await asyncio.to_thread(
+        CoreConfig, options.model, options.tokenizer, options.vllm_arguments, **options.load_options
+    )
+    add_model = await asyncio.to_thread(
+        lambda: prepare(load_tokenizer(config.tokenizer_source, config.tokenizer_options))
+    )
+    core = await asyncio.to_thread(Core, config)
     engine = VllmEngine(core, options.stall_timeout)
     try:
         if "generate" not in await core.client.get_supported_tasks_async():
             raise StartupError(f"vLLM cannot generate text with {options.model}.")
-        source, flags = core.tokenizer_source, core.tokenizer_options
-        on_model(core.info, await asyncio.to_thread(load_tokenizer, source, **flags))
+        add_model(core.info)
     except BaseException:
         await engine.close()
         raise
     return engine
 
 
-async def _load_local(options: OwnEngineOptions, on_model: OnModel) -> Engine:
+async def _load_local(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
     try:
         from gateway.engines.local import LocalEngine, LocalModel
     except ModuleNotFoundError as error:
@@ -111,9 +122,9 @@ async def _load_local(options: OwnEngineOptions, on_model: OnModel) -> Engine:
             f"The local engine needs {error.name}: install tokenwire with the `local` extra, "
             "or point --upstream at a running vLLM."
         ) from None
-    source = options.tokenizer or options.model
-    weights = await asyncio.to_thread(LocalModel, options.model, options.dtype)
-    tokenizer = await asyncio.to_thread(load_tokenizer, source)
-    await asyncio.to_thread(weights.prepare_grammars, source)
-    on_model(weights.info, tokenizer)
+    source, load_options = options.tokenizer or options.model, options.load_options
+    add_model = await asyncio.to_thread(lambda: prepare(load_tokenizer(source, load_options)))
+    weights = await asyncio.to_thread(LocalModel, options.model, options.dtype, **load_options)
+    await asyncio.to_thread(weights.prepare_grammars, source, **load_options)
+    add_model(weights.info)
     return LocalEngine(weights)

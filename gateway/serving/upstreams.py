@@ -6,7 +6,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
@@ -14,7 +14,7 @@ import aiohttp
 from detok import Tokenizer
 from detok.encoders import PROBES
 from gateway.engines.link import LinkEngine
-from gateway.engines.model_info import ModelInfo, load_tokenizer
+from gateway.engines.model_info import LoadOptions, ModelInfo, load_tokenizer
 from gateway.engines.remote import (
     RemoteEngine,
     Server,
@@ -44,6 +44,7 @@ class UpstreamOptions:
     api_key: str | None = None
     model: str | None = None
     tokenizer: str | None = None
+    load_options: LoadOptions = field(default_factory=dict)
 
 
 class Upstreams:
@@ -65,7 +66,7 @@ class Upstreams:
         """Wait for a server that fits, and learn the model from it. Give up if none ever can."""
         tokenizers: dict[str, Tokenizer] = {}
         if source := self._options.tokenizer:
-            tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
+            tokenizers[source] = await self._load_tokenizer(source)
         announced = False
         while True:
             urls = await self._resolve()
@@ -126,7 +127,7 @@ class Upstreams:
 
         source = options.tokenizer or model
         if source not in tokenizers:
-            tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
+            tokenizers[source] = await self._load_tokenizer(source)
         self._base, self._tokenizer = bases[0], tokenizers[source]
         self._info = ModelInfo(names=names, root=root, context_length=bases[0].max_model_len)
         engine = await self._admit(server)
@@ -134,7 +135,10 @@ class Upstreams:
         if isinstance(engine, LinkEngine):
             self._info = engine.info
         else:
-            await asyncio.to_thread(self._info.read_files, source, model)
+            await asyncio.to_thread(self._info.read_files, [source, model], options.load_options)
+
+    async def _load_tokenizer(self, source: str) -> Tokenizer:
+        return await asyncio.to_thread(load_tokenizer, source, self._options.load_options)
 
     async def _admit(self, server: Server) -> RemoteEngine:
         """Check a server's model and tokenizer against ours. Give its engine, opened."""
@@ -171,7 +175,7 @@ class Upstreams:
             if reply.get("tokens") != ours:
                 raise UnfitError(
                     f"its tokenizer does not match ours: {text[:40]!r} gives {reply.get('tokens')} "
-                    f"there and {ours} here. Name the right one with --tokenizer."
+                    f"there and {ours} here. Name the right one with --tokenizer or --revision."
                 )
 
     async def _follow(self, server: Server, tasks: asyncio.TaskGroup) -> None:

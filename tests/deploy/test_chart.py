@@ -216,3 +216,15 @@ def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
     ).ready()
     key = {"authorization": f"Bearer {gateway.env['TOKENWIRE_API_KEY']}"}
     assert generate(gateway, key, prompt=[500, 501], max_tokens=3).ids == [500, 501, 500]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "tokenwire"])
+def test_revision_and_trust_reach_engines_and_gateways(kind):
+    objects = render("--set", f"engine.kind={kind},revision=v2,trustRemoteCode=true")
+    (engine,), (gateway,) = (
+        objects["Deployment", name]["spec"]["template"]["spec"]["containers"]
+        for name in ("tokenwire-engines", "tokenwire")
+    )
+    assert engine["args"][-2:] == ["--revision=v2", "--trust-remote-code"]
+    assert {"name": "TOKENWIRE_REVISION", "value": "v2"} in gateway["env"]
+    assert {"name": "TOKENWIRE_TRUST_REMOTE_CODE", "value": "true"} in gateway["env"]

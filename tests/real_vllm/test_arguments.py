@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gateway.engines.vllm import arguments
-from gateway.engines.vllm.core import Core
+from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.errors import StartupError
 from harness.servers import MODEL, free_port
 
@@ -84,7 +84,7 @@ def test_the_config_equals_that_of_vllm_serve(h100, words, tmp_path):
 
     (file := tmp_path / "options.yaml").write_text("seed: 1\nblock-size: 32\n")
     words = words.format(file=file).split()
-    ours = started_with(lambda: Core(MODEL, None, words))
+    ours = started_with(lambda: Core(CoreConfig(MODEL, None, words)))
     listen = ["--host", "127.0.0.1", "--port", str(free_port()), "--api-server-count", "1"]
     sys.argv += ["serve", MODEL, *listen, *words]
     assert ours == started_with(main)
@@ -138,7 +138,23 @@ def test_every_variable_that_only_the_front_end_reads_is_classified():
 )
 def test_what_would_be_dropped_is_refused(h100, words, named):
     with pytest.raises(StartupError, match=named):
-        Core(MODEL, None, words.split())
+        CoreConfig(MODEL, None, words.split())
+
+
+@pytest.mark.parametrize("repeated", ["", "--revision v2 --trust-remote-code"])
+def test_revision_and_trust_reach_vllm_and_our_tokenizer(tmp_path, repeated):
+    from transformers import AutoConfig
+
+    AutoConfig.from_pretrained(MODEL).save_pretrained(tmp_path)
+    core = CoreConfig(str(tmp_path), None, repeated.split(), revision="v2", trust_remote_code=True)
+    assert (core.options.revision, core.config.model_config.trust_remote_code) == ("v2", True)
+    assert core.tokenizer_options.items() >= {"revision": "v2", "trust_remote_code": True}.items()
+
+
+@pytest.mark.parametrize("words", ["--revision v3", "--no-trust-remote-code"])
+def test_an_option_may_not_differ_on_the_two_sides(words):
+    with pytest.raises(StartupError, match="before the --"):
+        arguments.parse(MODEL, None, words.split(), revision="v2", trust_remote_code=True)
 
 
 def test_a_default_that_is_spelled_out_is_taken():

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
-from gateway.engines.vllm.core import Core
+from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.engines.vllm.engine import VllmEngine
 from gateway.generation.failover import new_request_id
 from gateway.scheduling.pool import Pool
@@ -33,7 +33,9 @@ def run():
 @pytest.fixture(scope="module")
 def core(vllm_here):
     vllm_here.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    return Core(MODEL, None, ["--max-model-len", "128k", "--max-num-batched-tokens", "128k"])
+    return Core(
+        CoreConfig(MODEL, None, ["--max-model-len", "128k", "--max-num-batched-tokens", "128k"])
+    )
 
 
 @pytest.fixture(scope="module")

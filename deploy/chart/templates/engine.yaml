@@ -3,6 +3,8 @@
 {{- $engine := .Values.engine }}
 {{- $isOurs := eq $engine.kind "tokenwire" }}
 {{- $vllmArgs := concat (list "--tensor-parallel-size" $engine.gpus) $engine.args }}
+{{- with .Values.revision }}{{ $vllmArgs = append $vllmArgs (print "--revision=" .) }}{{ end }}
+{{- if .Values.trustRemoteCode }}{{ $vllmArgs = append $vllmArgs "--trust-remote-code" }}{{ end }}
 {{- $drain := .Values.shutdown.drainSeconds }}
 apiVersion: apps/v1
 kind: Deployment

@@ -57,6 +57,12 @@ spec:
             {{- else }}
             - { name: TOKENWIRE_UPSTREAM, value: {{ join "," .Values.engine.upstreams | quote }} }
             {{- end }}
+            {{- with .Values.revision }}
+            - { name: TOKENWIRE_REVISION, value: {{ quote . }} }
+            {{- end }}
+            {{- if .Values.trustRemoteCode }}
+            - { name: TOKENWIRE_TRUST_REMOTE_CODE, value: "true" }
+            {{- end }}
             - { name: TOKENWIRE_PEERS, value: "dns+http://{{ $name }}-peers.{{ .Release.Namespace }}.svc:8080" }
             - name: TOKENWIRE_REPLICA_ADDRESS
               valueFrom:

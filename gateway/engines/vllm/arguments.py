@@ -106,7 +106,14 @@ def check_environment(api_keys: Collection[str]) -> None:
         )
 
 
-def parse(model: str, tokenizer: str | None, arguments: Sequence[str]) -> Any:
+def parse(
+    model: str,
+    tokenizer: str | None,
+    arguments: Sequence[str],
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
     """vLLM's `AsyncEngineArgs`. This also sets up vLLM's logging, as `vllm serve` does."""
     from vllm import AsyncEngineArgs
     from vllm.logger import configure_logging_from_args
@@ -114,9 +121,19 @@ def parse(model: str, tokenizer: str | None, arguments: Sequence[str]) -> Any:
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vLLM"))
     # One word each, as the parser puts the contents of a --config file after the first word.
-    ours = [f"--model={model}", *([f"--tokenizer={tokenizer}"] if tokenizer else [])]
+    ours = {
+        "model": model,
+        "tokenizer": tokenizer,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
+    words = [
+        _flag(name) if value is True else f"{_flag(name)}={value}"
+        for name, value in ours.items()
+        if value
+    ]
     try:
-        given = parser.parse_args([*ours, *arguments])
+        given = parser.parse_args([*words, *arguments])
     except SystemExit:
         raise StartupError(
             "vLLM did not accept the arguments after --. They are those of its engine, "
@@ -124,13 +141,16 @@ def parse(model: str, tokenizer: str | None, arguments: Sequence[str]) -> Any:
         ) from None
     for name, reason in REFUSED_OPTIONS.items():
         if getattr(given, name) != parser.get_default(name):
-            raise _refusal("--" + name.replace("_", "-"), reason)
+            raise _refusal(_flag(name), reason)
     if given.structured_outputs_config.reasoning_parser:
         raise _refusal("--structured-outputs-config.reasoning_parser", _OWN_PARSER)
     if given.tokenizer_mode not in ("auto", "hf"):
         raise _refusal(f"--tokenizer-mode {given.tokenizer_mode}", _OWN_TOKENIZER)
     if given.model != model:
         raise _refusal("--model", "Name the model before the --.")
+    for name, value in ours.items():
+        if value and getattr(given, name) != value:
+            raise _refusal(_flag(name), "It differs from the one before the --.")
     configure_logging_from_args(given)
     return AsyncEngineArgs.from_cli_args(given)
 
@@ -152,6 +172,10 @@ def max_tokens_cap(model_config: Any) -> int | None:
     else:
         cap = model_config.get_diff_sampling_param().get("max_tokens")
     return None if cap is None else int(cap)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _refusal(setting: str, reason: str) -> StartupError:

@@ -4,16 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
-from gateway.engines.model_info import ModelInfo
+from gateway.engines.model_info import LoadOptions, ModelInfo
 from gateway.engines.vllm import arguments
 from gateway.engines.vllm.processes import isolate_children
+
+
+class CoreConfig:
+    """All that vLLM settles before it loads any weights."""
+
+    def __init__(
+        self, model: str, tokenizer: str | None, words: Sequence[str], **load_options: Any
+    ) -> None:
+        self.model = model
+        self.options = arguments.parse(model, tokenizer, words, **load_options)
+        self.config = arguments.make_config(self.options)
+        chosen = self.config.model_config
+        self.tokenizer_source: str = chosen.tokenizer
+        self.tokenizer_options: LoadOptions = {
+            "revision": chosen.tokenizer_revision,
+            "trust_remote_code": chosen.trust_remote_code,
+            "code_revision": chosen.code_revision,
+            "token": chosen.hf_token,
+        }
 
 
 class Core:
     """A started engine core. Making one blocks until the model is loaded."""
 
-    def __init__(self, model: str, tokenizer: str | None, words: Sequence[str]) -> None:
+    def __init__(self, configured: CoreConfig) -> None:
         from vllm import envs
         from vllm.tracing import init_tracer
         from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
@@ -21,8 +41,8 @@ class Core:
         from vllm.v1.engine.input_processor import InputProcessor
         from vllm.v1.executor import Executor
 
-        options = arguments.parse(model, tokenizer, words)
-        self.config = config = arguments.make_config(options)
+        model, options = configured.model, configured.options
+        self.config = config = configured.config
         maybe_register_config_serialize_by_value()
         endpoint = config.observability_config.otlp_traces_endpoint
         self.is_traced = endpoint is not None
@@ -40,13 +60,6 @@ class Core:
         envs.enable_envs_cache()  # As the core does. Each request reads five variables.
 
         loaded = config.model_config
-        self.tokenizer_source: str = loaded.tokenizer
-        self.tokenizer_options = {
-            "revision": loaded.tokenizer_revision,
-            "trust_remote_code": loaded.trust_remote_code,
-            "code_revision": loaded.code_revision,
-            "token": loaded.hf_token,
-        }
         self.info = ModelInfo(
             names=list(options.served_model_name or [model]),
             root=model,

@@ -1,0 +1,29 @@
+"""Loads a model's tokenizer as transformers would, but always backed by the tokenizers library."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from detok import tiktoken_models
+from detok.files import ModelFiles
+
+
+def load_source(name_or_folder: str, **options: Any) -> Any:
+    """`options` are those of `AutoTokenizer`. A model's own code runs only if they trust it."""
+    # transformers prefers mistral-common when it is installed, which has no decoder to read.
+    options = {"mistral_format": False, "trust_remote_code": False} | options
+    files = ModelFiles.of(name_or_folder, options)
+    has_code = "auto_map" in files.read_json("tokenizer_config.json")
+    runs_code = has_code and options["trust_remote_code"]
+    ranks_file = files.find(tiktoken_models.FILE_NAME)
+    if ranks_file and not runs_code and not files.find("tokenizer.json"):
+        source = tiktoken_models.from_file(ranks_file, files, has_code=has_code)
+    else:
+        source = AutoTokenizer.from_pretrained(name_or_folder, **options)
+    if not hasattr(source, "backend_tokenizer"):
+        source = tiktoken_models.from_python_tokenizer(source)
+    if not source.chat_template:  # transformers reads this file only for a model's processor.
+        source.chat_template = files.read_json("chat_template.json").get("chat_template")
+    return source
