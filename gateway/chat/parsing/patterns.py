@@ -1,0 +1,117 @@
+"""Turns a family's delimiters into patterns, and groups them into the choices that a reader has.
+
+Every pattern is bounded in length, so the text that is held back for one is too. None ends in
+something optional, so more text cannot change a match.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import regex
+
+from gateway.chat.families import Delimiter, spellings
+from gateway.chat.parsing.marks import ANY_MARK, CUT, END, ENDS, Marks, has_mark
+
+LetterSearch = Callable[..., re.Match[str] | None]
+"""The `search` of a pattern for one letter. It must find both ends of a reply."""
+
+_SPACE = r"\s{0,64}+"
+_PIECES = re.compile(r"(\{(?:name|key|type|index|any)\}|\s+)")
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """One spelling of a delimiter, or of several in a row."""
+
+    source: str
+    first_letter: str
+    """Empty if it has no fixed one."""
+    has_marker: bool = False
+
+    @property
+    def stands_out(self) -> bool:
+        """Whether it starts as prose seldom does, so that it is looked for all through a text."""
+        return self.first_letter == "<" or has_mark(self.first_letter)
+
+    def then(self, other: Pattern) -> Pattern:
+        """Both, perhaps with white space between them."""
+        if not (self.source and other.source):
+            return self if self.source else other
+        has_marker = self.has_marker or other.has_marker
+        return Pattern(self.source + _SPACE + other.source, self.first_letter, has_marker)
+
+    def before(self, followers: Iterable[Pattern]) -> Pattern:
+        """Only where one of `followers` comes next, which stays unread."""
+        followers = list(followers)
+        source = f"{self.source}(?P<end>){_SPACE}{any_of(followers).source}"
+        first_letter = self.first_letter if self.source else followers[0].first_letter
+        return Pattern(source, first_letter, self.has_marker)
+
+    def after_newline(self) -> Pattern:
+        return Pattern("\n" + self.source, "\n", self.has_marker)
+
+
+def literal(text: str) -> Pattern:
+    return Pattern(regex.escape(text), text[:1], has_mark(text))
+
+
+NOTHING, AT_END, AT_CUT = literal(""), literal(END), literal(CUT)
+
+
+def any_of(patterns: Iterable[Pattern]) -> Pattern:
+    return Pattern(f"(?:{'|'.join(p.source for p in patterns) or '(?!)'})", "")
+
+
+def in_a_row(firsts: Iterable[Pattern], seconds: list[Pattern]) -> list[Pattern]:
+    return [first.then(second) for first in firsts for second in seconds]
+
+
+def patterns_of(delimiter: Delimiter, marks: Marks | None) -> list[Pattern]:
+    """One for each spelling, without the white space at its edges. No marks make it all text."""
+    texts = [text.strip() for text in spellings(delimiter)]
+    return list(dict.fromkeys(_compile(marks.mark(text) if marks else text) for text in texts))
+
+
+def _compile(text: str) -> Pattern:
+    pieces = [piece for piece in _PIECES.split(text) if piece]
+    source = ""
+    for number, piece in enumerate(pieces):
+        if piece.isspace():
+            source += _SPACE
+        elif piece == "{index}":
+            source += r"\d{1,9}"
+        elif piece == "{any}":
+            source += f"[^\n{ENDS}{text[-1] if has_mark(text[-1]) else ''}]{{0,64}}?"
+        elif not _PIECES.fullmatch(piece):
+            source += regex.escape(piece)
+        elif number + 1 == len(pieces) or pieces[number + 1].isspace():
+            source += rf"(?P<{piece[1:-1]}>[^\s<{ANY_MARK}]{{1,256}}+)"
+        else:
+            breaks = r"\n" if number else r"\s"
+            source += rf"(?P<{piece[1:-1]}>[^{breaks}{ANY_MARK}]{{1,256}}?)"
+    is_open_ended = not pieces or _PIECES.fullmatch(pieces[0])
+    return Pattern(source, "" if is_open_ended else text[0], has_mark(text))
+
+
+def letter_search(character_class: str) -> LetterSearch:
+    return re.compile(f"[{character_class}{ENDS}]").search
+
+
+class Choices:
+    """What may come next, as patterns with labels. The first that matches wins."""
+
+    __slots__ = ("could_match", "find_first_letter", "matchers")
+
+    def __init__(self, **labelled: Iterable[Pattern]) -> None:
+        pairs = [(label, p) for label, group in labelled.items() for p in group if p.source]
+        self.matchers = [(label, regex.compile(p.source).match) for label, p in pairs]
+        self.could_match = regex.compile(any_of(p for _, p in pairs).source).match
+        self.find_first_letter = letter_search(
+            re.escape("".join({p.first_letter for _, p in pairs}))
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.matchers)

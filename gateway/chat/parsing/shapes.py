@@ -1,0 +1,135 @@
+"""Which kinds of JSON value a tool's schema allows at some place in its arguments.
+
+It follows local references, `anyOf`, `oneOf`, `allOf`, `enum`, `const` and lists of types. Each
+node is visited once, whatever cycles the schema has. What makes no sense allows every kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+Kinds = frozenset[str]
+ANY_KIND: Kinds = frozenset({"string", "number", "boolean", "null", "array", "object"})
+
+_KIND_OF_VALUE: dict[type, str] = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+_KIND_OF_TYPE = (
+    {kind: kind for kind in ANY_KIND}
+    | {"integer": "number"}
+    | {python_type.__name__: kind for python_type, kind in _KIND_OF_VALUE.items()}
+)
+"""Some clients write Python's names for types."""
+_MAX_DEPTH = 64
+
+
+class Shape:
+    """The schemas that may describe one value."""
+
+    def __init__(self, root: Any, schemas: list[Any] | None = None) -> None:
+        """With no `schemas`, the value is the whole of the arguments that `root` describes."""
+        self._root = root
+        self._schemas = [root] if schemas is None else schemas
+        self._members: dict[str | None, Shape] = {}
+
+    @cached_property
+    def kinds(self) -> Kinds:
+        known: dict[int, Kinds] = {}
+        each = [self._kinds_of(schema, known, 0) for schema in self._schemas]
+        return frozenset[str]().union(*(k for k in each if k != ANY_KIND)) or ANY_KIND
+
+    @cached_property
+    def properties(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for branch in self._branches:
+            if isinstance(properties := branch.get("properties"), dict):
+                for key, schema in properties.items():
+                    found.setdefault(key, []).append(schema)
+        return found
+
+    def member(self, key: str) -> Shape:
+        name = key if key in self.properties else None
+        if name not in self._members:
+            schemas = self.properties.get(key) or self._values_of("additionalProperties")
+            self._members[name] = Shape(self._root, schemas)
+        return self._members[name]
+
+    def item(self, index: int) -> Shape:
+        by_place = [places[index] for places in self._tuples if index < len(places)]
+        return Shape(self._root, by_place) if by_place else self._any_item
+
+    @cached_property
+    def _tuples(self) -> list[list[Any]]:
+        given = self._values_of("prefixItems") + self._values_of("items")
+        return [places for places in given if isinstance(places, list)]
+
+    @cached_property
+    def _any_item(self) -> Shape:
+        return Shape(self._root, self._values_of("items"))
+
+    def _values_of(self, keyword: str) -> list[Any]:
+        return [branch[keyword] for branch in self._branches if keyword in branch]
+
+    @cached_property
+    def _branches(self) -> list[dict[str, Any]]:
+        """The schemas, and all that they refer to or are combined from."""
+        found: dict[int, dict[str, Any]] = {}
+        waiting = list(self._schemas)
+        while waiting:
+            if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
+                found[id(schema)] = schema
+                waiting.append(self._referred_to(schema))
+                for keyword in ("allOf", "anyOf", "oneOf"):
+                    waiting += _list(schema.get(keyword))
+        return list(found.values())
+
+    def _kinds_of(self, schema: Any, known: dict[int, Kinds], depth: int) -> Kinds:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+            return ANY_KIND
+        if id(schema) not in known:
+            known[id(schema)] = frozenset()  # A cycle adds no kind.
+            kinds = ANY_KIND.intersection(*_own_limits(schema))
+            for part in (self._referred_to(schema), *_list(schema.get("allOf"))):
+                kinds &= self._kinds_of(part, known, depth + 1)
+            for keyword in ("anyOf", "oneOf"):
+                if options := _list(schema.get(keyword)):
+                    kinds &= {k for o in options for k in self._kinds_of(o, known, depth + 1)}
+            known[id(schema)] = kinds | {"null"} if schema.get("nullable") is True else kinds
+        return known[id(schema)]
+
+    def _referred_to(self, schema: dict[str, Any]) -> Any:
+        reference = schema.get("$ref")
+        if not (isinstance(reference, str) and reference.startswith("#")):
+            return None
+        target = self._root
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            try:
+                target = target[int(key) if isinstance(target, list) else key]
+            except (LookupError, TypeError, ValueError):
+                return None
+        return target
+
+
+def _own_limits(schema: dict[str, Any]) -> Iterator[set[str]]:
+    stated = schema.get("type")
+    names = [name.lower() for name in _list(stated) or [stated] if isinstance(name, str)]
+    if kinds := {_KIND_OF_TYPE[name] for name in names if name in _KIND_OF_TYPE}:
+        yield kinds
+    elif "properties" in schema or "items" in schema:
+        yield {"object" if "properties" in schema else "array"}
+    if values := [schema["const"]] if "const" in schema else _list(schema.get("enum")):
+        yield {_KIND_OF_VALUE[type(value)] for value in values}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
