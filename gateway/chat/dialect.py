@@ -1,29 +1,38 @@
-"""How one model chats: its renderer and its reply format, as its family's data names them."""
+"""How one model chats: its renderer, and the reply format that is proved to fit it."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from detok import Tokenizer
-from gateway.chat.families import Family, choose_family
+from gateway.chat.families import Family, named_family
 from gateway.chat.forced_calls import forced_call_grammar
-from gateway.chat.messages import ChatInput, NamedTool, grammar_while_thinking
-from gateway.chat.parsing.base import ParsingPlan, ReplyFormat
-from gateway.chat.parsing.forced import ForcedCallParser
-from gateway.chat.parsing.plain import PLAIN_PARSING, PlainFormat
-from gateway.chat.parsing.response_template import ResponseTemplateFormat
+from gateway.chat.messages import ChatInput, grammar_while_thinking
+from gateway.chat.parsing.base import ParsingPlan, TextOptions
+from gateway.chat.parsing.forced import PlainJsonCalls
+from gateway.chat.parsing.plain import PLAIN_PARSING
+from gateway.chat.proof import Proof, make_reply_format
 from gateway.chat.rendering.base import Prompt, Renderer, RendererSetup
 from gateway.chat.rendering.jinja import JinjaRenderer
+from gateway.chat.samples import Samples
 from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError, StartupError
 from gateway.files import read_text
 
+log = logging.getLogger(__name__)
+
 RENDERERS: dict[str, Callable[[RendererSetup], Renderer]] = {"jinja": JinjaRenderer}
-REPLY_FORMATS: dict[str, Callable[[Family, Tokenizer], ReplyFormat]] = {
-    "plain": PlainFormat,
-    "response-template": ResponseTemplateFormat,
-}
+
+_UNREADABLE_REASONING = (
+    "This model's reasoning cannot be told from its answer, so it serves no chats. Start the "
+    "server with --reply-format and a file that describes it, or with `none` for the raw text."
+)
+_UNREADABLE_CALLS = (
+    "This model's tool calls cannot be parsed. Force a call with tool_choice, "
+    "or start the server with --reply-format."
+)
 
 
 class Dialect:
@@ -33,20 +42,29 @@ class Dialect:
         self, tokenizer: Tokenizer, templates: dict[str, str], reply_format: str | None = None
     ) -> None:
         """`templates` are named as in transformers: `default`, and perhaps `tool_use`."""
-        source = "\n".join(templates.values())
-        family = choose_family(reply_format, source, tokenizer.response_template)
+        self.tokenizer = tokenizer
+        self.default_template = templates["default"]
         try:
-            make_renderer = RENDERERS[family.renderer]
-            self.reply_format = REPLY_FORMATS[family.parser](family, tokenizer)
+            chosen = (reply_format, named_family(reply_format)) if reply_format else None
+            chosen = chosen or _prove(tokenizer, templates)
+            self.format_name, self.family = chosen or ("unknown", Family())
+            make_renderer = RENDERERS[self.family.renderer]
+            self.reply_format = make_reply_format(self.family, tokenizer)
         except (ValueError, KeyError, AttributeError) as error:
             raise StartupError(
                 f"The response template is not usable; see --reply-format. {error}"
             ) from None
-        self.tokenizer = tokenizer
-        self.default_template = templates["default"]
         self.renderer = make_renderer(
-            RendererSetup(tokenizer, templates, family, self.reply_format.markers)
+            RendererSetup(tokenizer, templates, self.family, self.reply_format.markers)
         )
+        self._reads_replies = chosen is not None
+        self._plain_json_calls = PlainJsonCalls(tokenizer)
+        if not self._reads_replies:
+            log.warning(_UNREADABLE_REASONING)
+            return
+        log.info("The reply format is %s.", self.format_name)
+        if not (self.reply_format.parses_calls or reply_format):
+            log.warning(_UNREADABLE_CALLS)
 
     @classmethod
     def load(
@@ -64,14 +82,12 @@ class Dialect:
 
     def grammar(self, chat: ChatInput) -> Grammar | None:
         """What the engine must enforce. Raises for a use of tools that cannot be honoured."""
+        if not self._reads_replies:
+            raise BadRequestError(_UNREADABLE_REASONING, "messages")
         if chat.forces_call:
             return forced_call_grammar(chat)
         if chat.may_call and not self.reply_format.parses_calls:
-            raise BadRequestError(
-                "This model's tool calls cannot be parsed. Force a call with tool_choice, "
-                "or start the server with --reply-format.",
-                "tools",
-            )
+            raise BadRequestError(_UNREADABLE_CALLS, "tools")
         if chat.may_call and chat.answer_grammar:
             raise BadRequestError(
                 'response_format would rule out every tool call. Set tool_choice to "none".',
@@ -79,15 +95,19 @@ class Dialect:
             )
         return chat.answer_grammar
 
-    def plan_parsing(
-        self, chat: ChatInput, prompt: Prompt, skip_special_tokens: bool
-    ) -> ParsingPlan:
+    def plan_parsing(self, chat: ChatInput, prompt: Prompt, options: TextOptions) -> ParsingPlan:
         """How the reply to `prompt` is parsed."""
         if not chat.is_constrained:
-            return self.reply_format.plan_parsing(chat, prompt.ending, skip_special_tokens)
-        if self.reply_format.opens_reasoning(prompt.ending):
+            return self.reply_format.plan_parsing(chat, prompt, options)
+        if self.reply_format.opens_reasoning(chat, prompt):
             raise grammar_while_thinking()
         if not chat.forces_call:
             return PLAIN_PARSING
-        name = chat.tool_choice.name if isinstance(chat.tool_choice, NamedTool) else None
-        return ParsingPlan(lambda: ForcedCallParser(name))
+        return self._plain_json_calls.plan_parsing(chat, prompt, options)
+
+
+def _prove(tokenizer: Tokenizer, templates: dict[str, str]) -> tuple[str, Family] | None:
+    unknown = Family()
+    renderer = RENDERERS[unknown.renderer](RendererSetup(tokenizer, templates, unknown, ()))
+    samples, source = Samples.of(renderer, tokenizer), "\n".join(templates.values())
+    return Proof(tokenizer, source, samples, renderer.eos_ids).best_family()

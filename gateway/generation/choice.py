@@ -16,6 +16,7 @@ from gateway.errors import ApiError, BadRequestError, EngineFailedError, interna
 from gateway.generation.counters import BOUNDS
 from gateway.generation.failover import FailoverRequest
 from gateway.generation.job import Job, Sink, TokenFastPath, Update
+from gateway.generation.options import StopWatcher
 from gateway.generation.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -100,14 +101,15 @@ class Choice:
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
-        self._stream = None
-        if job.wants_text or job.stop:
+        self._stream: StopWatcher | None = None
+        if job.make_stop_watcher:
+            self._stream = job.make_stop_watcher()
+        elif job.wants_text or job.stop:
             self._stream = tokenizer.stream(
                 request.prompt,
                 skip_special_tokens=job.skip_special_tokens,
                 stop=job.stop,
                 min_tokens=self._min_tokens,
-                keep=job.visible_special_ids,
             )
         self._resumed_ending = self._resume(job.resume_from) if job.resume_from else None
 

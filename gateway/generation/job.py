@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,6 +11,7 @@ import msgspec
 from gateway.budget import BYTES_PER_ENCODED_ID
 from gateway.engines.base import EngineRequest, TokenInfo
 from gateway.errors import ApiError
+from gateway.generation.options import StopWatcher
 
 _BYTES_PER_PROMPT_SCORE = 60
 _UNCOUNTED_ENGINE_BYTES = 8 << 20
@@ -31,8 +32,7 @@ class Job:
     skip_special_tokens: bool
     wants_text: bool
     include_stop: bool = False
-    visible_special_ids: frozenset[int] = frozenset()
-    """Special ids that a reply parser must see."""
+    make_stop_watcher: Callable[[], StopWatcher] | None = None
     scores_only: bool = False
     """Drop the one id that an engine must sample to score a prompt."""
     resume_from: Sequence[int] = ()

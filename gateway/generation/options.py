@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import msgspec
 
@@ -13,6 +13,17 @@ from gateway.generation.truncation import Truncation
 from schemas.limits import MAX_SCHEMA_BYTES
 
 ANY_JSON_OBJECT: Grammar = {"json_object": True}
+
+
+class StopWatcher(Protocol):
+    """Says when an output has reached a stop string. A `detok.Stream` is one, and gives text."""
+
+    @property
+    def stopped(self) -> str | None: ...
+
+    def push(self, token_id: int) -> str: ...
+
+    def flush(self) -> str: ...
 
 
 class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
@@ -44,8 +55,8 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
 
     wants_text: bool = True
     skip_special_tokens: bool = True
-    visible_special_ids: frozenset[int] = frozenset()
-    """Special ids that stay in the text, because a reply parser must see them."""
+    make_stop_watcher: Callable[[], StopWatcher] | None = None
+    """For a reply that is parsed: each choice gets one, which finds `stop` in place of its text."""
     logprobs: int | None = None
     """Give the logprob of each sampled id, and of this many of the likeliest."""
     prompt_logprobs: int | None = None

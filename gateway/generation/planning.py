@@ -120,7 +120,7 @@ class Planner:
             stop=options.stop,
             include_stop=options.include_stop,
             skip_special_tokens=options.skip_special_tokens,
-            visible_special_ids=options.visible_special_ids,
+            make_stop_watcher=options.make_stop_watcher,
             wants_text=options.wants_text,
             scores_only=options.max_tokens == 0,
             resume_from=options.resume_from,

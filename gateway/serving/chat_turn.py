@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gateway.caller import Caller
 from gateway.chat.events import MessageBuilder, PartEvent
 from gateway.chat.messages import ChatInput
-from gateway.chat.parsing.base import ParsingPlan
+from gateway.chat.parsing.base import ParsingPlan, TextOptions
 from gateway.conversations.conversation import Conversation
 from gateway.conversations.recorder import Recorder
 from gateway.engines.base import Grammar
@@ -71,20 +71,27 @@ async def run_chat_turn(
                 options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
             )
 
-    skips = options.skip_special_tokens
+    text_options = TextOptions(
+        is_streamed=turn.stream,
+        skip_special_tokens=options.skip_special_tokens,
+        stop=options.stop,
+        include_stop=options.include_stop,
+        min_tokens=options.min_tokens,
+    )
     parsing = await run_sized(
-        len(prompt.ending) // 32, lambda: dialect.plan_parsing(chat, prompt, skips)
+        len(prompt.ending) // 32, lambda: dialect.plan_parsing(chat, prompt, text_options)
     )
     options = replace(
         options,
         grammar=grammar,
         more_eos_ids=dialect.renderer.eos_ids,
-        visible_special_ids=parsing.visible_special_ids,
+        wants_text=options.wants_text and parsing.is_all_text,
+        make_stop_watcher=parsing.make_stop_watcher,
     )
     job = model.plan(options, [prompt.ids], caller, param="messages")
     context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
     recorder = stored.recorder if stored else None
-    reply = ParsedReply(turn.make_encoder(context), parsing, options.n, recorder)
+    reply = ParsedReply(turn.make_encoder(context), parsing, context, recorder)
     answer = Answer(model, job, reply, turn.stream, gather=reply.gather)
     if stored is None:
         await send(answer)
@@ -98,6 +105,7 @@ class ParsedReply:
     """The `ReplyEncoder` of a chat. It parses each update for the protocol and the recorder."""
 
     __slots__ = (
+        "_context",
         "_encoder",
         "_messages",
         "_parsers",
@@ -107,10 +115,15 @@ class ParsedReply:
     )
 
     def __init__(
-        self, encoder: ChatEncoder, parsing: ParsingPlan, choices: int, recorder: Recorder | None
+        self,
+        encoder: ChatEncoder,
+        parsing: ParsingPlan,
+        context: ReplyContext,
+        recorder: Recorder | None,
     ) -> None:
+        self._context = context
         self._encoder = encoder
-        self._parsers = [parsing.make_parser() for _ in range(choices)]
+        self._parsers = [parsing.make_parser() for _ in context.job.requests]
         self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
         """Only for a collected reply."""
         self._recorder = recorder
@@ -130,24 +143,37 @@ class ParsedReply:
         self._messages[update.index].add(self._parse(update))
 
     def choice(self, update: Update) -> dict[str, Any]:
-        self._mark_finish_with_calls(update)
+        self._name_the_finish(update)
         return self._encoder.choice(update, self._messages.pop(update.index).message())
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
         return self._encoder.collected(choices, usage)
 
     def _parse(self, update: Update) -> list[PartEvent]:
-        index, reason = update.index, update.finish_reason
-        if reason is None:
-            events = self._parsers[index].feed(update.token_ids, update.text)
+        parser, ids = self._parsers[update.index], update.token_ids
+        if update.finish_reason is None:
+            events = parser.feed(ids, update.text)
         else:
-            is_whole = reason == "stop" and not isinstance(update.stop_reason, str)
-            events = self._parsers[index].finish(update.token_ids, update.text, is_whole=is_whole)
-            self._mark_finish_with_calls(update)
+            is_whole = update.finish_reason == "stop" and not isinstance(update.stop_reason, str)
+            if is_whole and ids and self._is_stop_id(ids[-1], update):
+                ids = ids[:-1]
+            events = parser.finish(ids, update.text, is_whole=is_whole)
+            self._name_the_finish(update)
         if self._recorder is not None:
             self._recorder.observe(update, events)
         return events
 
-    def _mark_finish_with_calls(self, update: Update) -> None:
-        if update.finish_reason == "stop" and self._parsers[update.index].has_called:
+    def _is_stop_id(self, last_id: int, update: Update) -> bool:
+        """Whether the id that ended a reply is left out of its text."""
+        job, special_ids = self._context.job, self._context.tokenizer.special_ids
+        if update.stop_reason is not None:
+            return not job.include_stop
+        return last_id in job.eos_ids or last_id in special_ids
+
+    def _name_the_finish(self, update: Update) -> None:
+        """A parser knows of calls, and of a stop string in text that it held back to the end."""
+        parser = self._parsers[update.index]
+        if parser.stopped is not None:
+            update.finish_reason, update.stop_reason = "stop", parser.stopped
+        if update.finish_reason == "stop" and parser.has_called:
             update.finish_reason = "tool_calls"

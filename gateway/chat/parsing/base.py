@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import json
-import secrets
-import string
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from pydantic_core import from_json
-
-from gateway.chat.events import EventWriter, PartEvent, PartStart
+from gateway.chat.events import PartEvent
 from gateway.chat.messages import ChatInput
+from gateway.chat.rendering.base import Prompt
+from gateway.generation.options import StopWatcher
 
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
-"""What reading a call may raise, if the model wrote something else."""
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextOptions:
+    """What a request asks of its reply's text."""
+
+    is_streamed: bool = False
+    skip_special_tokens: bool = True
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    """The stop string that ends the reply is part of it."""
+    min_tokens: int = 0
 
 
 class ReplyParser(Protocol):
@@ -25,11 +31,19 @@ class ReplyParser(Protocol):
     def has_called(self) -> bool:
         """Whether the reply so far has a tool call."""
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the ids so far are reasoning, with its delimiters."""
+
+    @property
+    def stopped(self) -> str | None:
+        """The stop string that the parser has found."""
+
     def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
-        """Take a step's ids and the text that became certain with them."""
+        """Take a step's ids and, if the plan `is_all_text`, their text."""
 
     def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
-        """Take the last step, and end the open part. A reply `is_whole` if the model ended it."""
+        """Take the last step but for its stop id. A reply `is_whole` if the model ended it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +52,9 @@ class ParsingPlan:
 
     make_parser: Callable[[], ReplyParser]
     """Is called once for each choice."""
-    visible_special_ids: frozenset[int] = frozenset()
-    """Special ids that the parser must see in the text, although others are skipped."""
     is_all_text: bool = False
-    """The reply is one part of text, so its tokens need not pass the parser."""
+    """The reply is one part of text, which the choice makes. Any other parser makes its own."""
+    make_stop_watcher: Callable[[], StopWatcher] | None = None
 
 
 class ReplyFormat(Protocol):
@@ -49,40 +62,11 @@ class ReplyFormat(Protocol):
 
     parses_calls: bool
     markers: Collection[str]
-    """The tokens that mark reasoning and calls, and have no part in marking turns."""
+    """The tokens that mark reasoning and calls."""
 
-    def opens_reasoning(self, prompt_ending: str) -> bool:
-        """Whether a prompt that ends so leaves the reply inside a thought."""
+    def opens_reasoning(self, chat: ChatInput, prompt: Prompt) -> bool:
+        """Whether the prompt leaves the reply inside a thought."""
 
     def plan_parsing(
-        self, chat: ChatInput, prompt_ending: str, skip_special_tokens: bool
+        self, chat: ChatInput, prompt: Prompt, options: TextOptions
     ) -> ParsingPlan: ...
-
-
-@dataclass(frozen=True, slots=True)
-class WholeCall:
-    """A call that has been read to its end, and found well formed."""
-
-    name: str
-    arguments: str
-
-    @classmethod
-    def of(cls, name: Any, arguments: Any) -> WholeCall:
-        """Raises one of `MALFORMED` unless these are a name and an object."""
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-            raise ValueError("Not a tool call")
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        from_json(f"[{json.dumps(name)},{text}]".encode())  # What we would refuse in a history.
-        return cls(name, text)
-
-    def write_to(self, events: EventWriter) -> None:
-        events.start(PartStart("call", new_call_id(), self.name))
-        events.add("call", self.arguments)
-        events.end()
-
-
-def new_call_id() -> str:
-    """Mistral's template takes nine letters and digits, and no other id."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

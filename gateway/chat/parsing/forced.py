@@ -1,39 +1,53 @@
-"""Reads a reply that the grammar of `gateway.chat.forced_calls` has made into JSON."""
+"""Reads a forced call that is plain JSON, as it is for a model with no call syntax that we know."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+from functools import partial
 
-from gateway.chat.events import EventWriter, PartEvent
-from gateway.chat.parsing.base import MALFORMED, WholeCall
+from detok import Tokenizer
+from gateway.chat.families import Calls, Family, Span
+from gateway.chat.messages import ChatInput, NamedTool
+from gateway.chat.parsing.base import ParsingPlan, TextOptions
+from gateway.chat.parsing.cursor import Cursor, MalformedError, Reading
+from gateway.chat.parsing.family_format import FamilyFormat
+from gateway.chat.parsing.json_calls import read_json_arguments
+from gateway.chat.parsing.json_values import Notation
+from gateway.chat.parsing.marks import Marks
+from gateway.chat.parsing.parser import ReplySyntax
+from gateway.chat.parsing.parts import Parts
+from gateway.chat.parsing.patterns import Choices
+from gateway.chat.rendering.base import Prompt
+
+_LIST_OF_CALLS = Family(calls=Calls(syntax="object", wrapper=Span("[", "]"), separator=","))
+_NO_DELIMITER = Choices()
 
 
-class ForcedCallParser:
-    """The reply is the arguments of the function `name`, or with no name a list of calls."""
+class PlainJsonCalls:
+    """The reply is the arguments of the tool that was named, or else a list of calls."""
 
-    def __init__(self, name: str | None) -> None:
-        self.has_called = False
-        self._name = name
-        self._texts: list[str] = []
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._marks = Marks(tokenizer, ())
+        self._list_of_calls = FamilyFormat(_LIST_OF_CALLS, tokenizer)
 
-    def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
-        self._texts.append(text)
-        return []
+    def plan_parsing(self, chat: ChatInput, prompt: Prompt, options: TextOptions) -> ParsingPlan:
+        if not isinstance(chat.tool_choice, NamedTool):
+            return self._list_of_calls.plan_parsing(chat, Prompt(prompt.ids, ""), options)
+        return ReplySyntax(
+            tokenizer=self._tokenizer,
+            marks=self._marks,
+            read=partial(self._read_arguments, chat.tool_choice.name),
+            prompt_ids=prompt.ids,
+            options=options,
+        ).plan()
 
-    def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
-        text = "".join([*self._texts, text])
-        events = EventWriter()
+    def _read_arguments(self, name: str, parts: Parts, cursor: Cursor) -> Reading[None]:
+        cursor.start_recording("")
+        parts.start_call(name)
         try:
-            value = json.loads(text)
-            found = [{"name": self._name, "arguments": value}] if self._name else value
-            calls = [WholeCall.of(call["name"], call["arguments"]) for call in found]
-        except MALFORMED:
-            calls = []
-            if text:
-                events.add("text", text)
-                events.end()
-        for call in calls:
-            call.write_to(events)
-            self.has_called = True
-        return events.take()
+            yield from read_json_arguments(cursor, Notation(self._marks), parts.arguments)
+            parts.end_call()
+        except MalformedError:
+            yield from cursor.read_until(_NO_DELIMITER, parts.arguments)
+            parts.give_up_call(cursor.stop_recording())
+        yield from cursor.read_until(_NO_DELIMITER, parts.text)

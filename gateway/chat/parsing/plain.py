@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from detok import Tokenizer
 from gateway.chat.events import PartDelta, PartEnd, PartEvent, PartStart
-from gateway.chat.families import Family
-from gateway.chat.messages import ChatInput
 from gateway.chat.parsing.base import ParsingPlan
 
 
@@ -17,6 +14,8 @@ class PlainParser:
     __slots__ = ("_has_started",)
 
     has_called = False
+    reasoning_tokens = 0
+    stopped = None
 
     def __init__(self) -> None:
         self._has_started = False
@@ -32,21 +31,3 @@ class PlainParser:
 
 
 PLAIN_PARSING = ParsingPlan(PlainParser, is_all_text=True)
-
-
-class PlainFormat:
-    """The `ReplyFormat` of a model whose reasoning and calls we do not know."""
-
-    parses_calls = False
-    markers: Collection[str] = ()
-
-    def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
-        return
-
-    def opens_reasoning(self, prompt_ending: str) -> bool:
-        return False
-
-    def plan_parsing(
-        self, chat: ChatInput, prompt_ending: str, skip_special_tokens: bool
-    ) -> ParsingPlan:
-        return PLAIN_PARSING

@@ -87,7 +87,7 @@ def test_assistant_history_cannot_end_its_turn(dialect):
 def test_the_end_of_turn_and_the_reply_format_come_from_the_template(family, dialect):
     end = {"llama3": "<|eot_id|>", "gemma4": "<turn|>", "tekken": "</s>"}.get(family, "<|im_end|>")
     assert dialect.renderer.end_of_turn == dialect.tokenizer.added_tokens[end]
-    assert dialect.reply_format.parses_calls == (family != "smollm2")
+    assert dialect.reply_format.parses_calls
 
 
 def test_a_history_may_have_parallel_calls(family, dialect):

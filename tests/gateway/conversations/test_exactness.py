@@ -76,7 +76,7 @@ def test_the_model_is_shown_what_the_client_edited(new_engine, new_gateway, ids,
     shows_all = "{{ m.role }} {{ m.reasoning_content }} {{ m.tool_call_id }}\n"
     template.write_text(toy.chat_template.replace("{{ m.role }}\n", shows_all))
     engine = new_engine()
-    client = Client(new_gateway([engine], "--chat-template", template))
+    client = Client(new_gateway([engine], "--chat-template", template, "--reply-format=hermes"))
     engine.script = [*ids(f"<think>red</think>{CALLS}"), END]
     history = client.grow([user("a")], tools=TOOLS)
     history += [{"role": "tool", "content": text} for text in ("sun", "rain")]

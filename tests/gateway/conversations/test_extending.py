@@ -81,7 +81,10 @@ def test_each_prompt_starts_with_the_last_prompt_and_output(rig, data):
             reply = sdk.chat.completions.create(**ask).choices[0].message.model_dump()
         else:
             chunks = [c.choices[0].delta for c in sdk.chat.completions.create(**ask, stream=True)]
-            calls = [call.model_dump() for delta in chunks for call in delta.tool_calls or ()]
+            pieces = [call.model_dump() for delta in chunks for call in delta.tool_calls or ()]
+            calls = pieces[:1]
+            for piece in pieces[1:]:
+                calls[0]["function"]["arguments"] += piece["function"]["arguments"]
             content = "".join(delta.content or "" for delta in chunks).strip() or None
             reply = {"role": "assistant", "content": content, "tool_calls": calls}
 

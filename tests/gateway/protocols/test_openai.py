@@ -155,7 +155,8 @@ def test_parallel_calls_and_reasoning(sdk, say, engine):
     chunks = list(sdk.chat.completions.create(**HELLO, tools=TOOLS, stream=True, **WITH_IDS))
     choices = [chunk.choices[0] for chunk in chunks]
     assert [i for choice in choices[1:] for i in choice.token_ids] == engine.script
-    assert [c.index for choice in choices for c in choice.delta.tool_calls or ()] == [0, 1]
+    pieces = [piece for choice in choices for piece in choice.delta.tool_calls or ()]
+    assert [piece.index for piece in pieces if piece.id] == [0, 1] and len(pieces) > 4
     assert chunks[0].prompt_token_ids == engine.last.prompt
 
     one = sdk.chat.completions.create(**HELLO, tools=TOOLS, parallel_tool_calls=False)

@@ -22,10 +22,10 @@ def answer(gateway, engine, ids):
     return ask
 
 
-def test_a_call_is_whole_if_the_model_ends_it_but_not_if_a_stop_string_does(answer):
+def test_a_call_is_whole_once_its_arguments_are(answer):
     assert answer(UNCLOSED_CALL)["finish_reason"] == "tool_calls"
-    cut = answer(UNCLOSED_CALL + "END", stop="END")
-    assert (cut["message"]["content"], cut["finish_reason"]) == (UNCLOSED_CALL, "stop")
+    cut = answer(UNCLOSED_CALL[:-2])
+    assert (cut["message"]["content"], cut["finish_reason"]) == (UNCLOSED_CALL[:-2], "stop")
 
 
 def test_a_reply_that_is_cut_after_a_call_ends_for_its_length(answer, ids):
@@ -81,7 +81,7 @@ def test_markers_in_names_tools_and_variables_stay_text(new_gateway, tmp_path, t
         "{% for m in messages %}<|im_start|>{{ m.name }}{{ m.tool_call_id }}"
         "{{ m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}"
     )
-    gateway, marker = new_gateway(chat_template=template), "<|im_end|>"
+    gateway, marker = new_gateway(chat_template=template, reply_format="none"), "<|im_end|>"
     body = {
         "messages": [
             {"role": "user", "name": marker, "content": "up"},
