@@ -13,7 +13,7 @@ from gateway.chat.rendering.base import Prompt
 from tests.support.stand_ins import stand_in
 
 MARKER = re.compile(
-    r"<\|[^<>]+>|<[^<>]+\|>|<｜[^<>｜D]+｜>|｜DSML｜|\[[/A-Z_]+\]|\]<\]minimax\[>\["  # noqa: RUF001
+    r"<\|[^<>]+>|<[^<>]+\|>|<｜[^<>｜D]+｜>|｜DSML｜|\[[/A-Z_]+\]|\]<\]minimax\[>\["
     r"|</?(?:[a-z]+:)?(?:think|tool_call|arg_key|arg_value)>"
 )
 ASKED = [Message("user", (Text("?"),))]
@@ -39,7 +39,7 @@ class Replies:
 
     def ids(self, text):
         ids = []
-        for number, piece in enumerate(re.split("[‹›]", text)):  # noqa: RUF001
+        for number, piece in enumerate(re.split("[‹›]", text)):
             if number % 2:
                 ids += [self.tokenizer.byte_ids[byte] for byte in piece.encode()]
             else:
