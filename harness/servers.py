@@ -192,7 +192,7 @@ def standin(mode="replay", step_ms=5, trace=None):
 def vllm_serve(*arguments, rust=False, env=None, model=MODEL, scale_out=True):
     port = free_port()
     command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *arguments]
-    command += ["--enable-scale-out"] * scale_out
+    command += ["--enable-prompt-tokens-details", *["--enable-scale-out"] * scale_out]
     front_end = {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
     return Process(command, port, (env or standin()) | front_end)
 

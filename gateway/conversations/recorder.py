@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gateway.chat.events import MessageBuilder, PartEvent
@@ -30,8 +30,10 @@ class _ChoiceSoFar:
         self.logprobs = array("d")
         self.finish_reason = ""
 
-    def reply(self) -> SampledReply:
+    def reply(self, as_sent_back: Callable[[Message], Message] | None) -> SampledReply:
         message = self.message.message()
+        if as_sent_back is not None:
+            message = as_sent_back(message)
         return SampledReply(message, self.token_ids, self.logprobs, self.finish_reason)
 
 
@@ -40,6 +42,8 @@ class Recorder:
 
     def __init__(self, choices: int) -> None:
         self._choices = [_ChoiceSoFar() for _ in range(choices)]
+        self.as_sent_back: Callable[[Message], Message] | None = None
+        """For a protocol whose client gets less of a message than the events hold."""
 
     def observe(self, update: Update, events: list[PartEvent]) -> None:
         choice = self._choices[update.index]
@@ -55,4 +59,4 @@ class Recorder:
 
     def replies(self) -> list[SampledReply]:
         """Every choice, once all have finished."""
-        return [choice.reply() for choice in self._choices]
+        return [choice.reply(self.as_sent_back) for choice in self._choices]

@@ -68,6 +68,7 @@ class Choice:
         "_submitted_after",
         "_wait_histogram",
         "_wants_infos",
+        "cached_tokens",
         "finished",
         "output",
     )
@@ -78,6 +79,8 @@ class Choice:
         request = job.requests[index]
         self.output = array("I")
         self.finished = False
+        self.cached_tokens: int | None = None
+        """The first count that an engine gave. After a move, one may include output ids."""
         self._generation = generation
         self._index = index
         self._max_tokens = request.sampling.max_tokens
@@ -192,6 +195,9 @@ class Choice:
             return False
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
+        if delta.cached_tokens is not None and self.cached_tokens is None:
+            self.cached_tokens = delta.cached_tokens
+        update.prompt_scores = delta.prompt_scores
         if self._wants_infos:
             self._add_infos(update, delta)
         if update.finish_reason:
@@ -215,6 +221,8 @@ class Choice:
             ):
                 if token_id in self._stop_ids and token_id not in self._generation.job.eos_ids:
                     stop_reason = token_id
+                if stream is not None and self._generation.job.include_stop:
+                    text += stream.push(token_id)
                 reason = "stop"
                 break
             if stream is not None:
@@ -232,6 +240,8 @@ class Choice:
             text += stream.flush()
             if stream.stopped is not None:
                 reason, stop_reason = "stop", stream.stopped
+                if self._generation.job.include_stop:
+                    text += stream.stopped
         return Update(
             self._index, ids[: len(ids) - end + len(output)], text, None, reason, stop_reason
         )
@@ -242,7 +252,6 @@ class Choice:
 
     def _add_infos(self, update: Update, delta: Delta) -> None:
         update.infos = (delta.infos or [])[: len(update.token_ids)]
-        update.prompt_scores = delta.prompt_scores
         if len(update.infos) != len(update.token_ids):
             raise EngineFailedError("The engine left out logprobs.")
 

@@ -71,11 +71,26 @@ class Generation:
 
     def usage(self) -> Usage:
         completion = sum(len(choice.output) for choice in self._choices)
-        return {
+        usage: Usage = {
             "prompt_tokens": self.job.prompt_tokens,
             "completion_tokens": completion,
             "total_tokens": self.job.prompt_tokens + completion,
         }
+        if (cached := self._cached_tokens()) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage
+
+    def _cached_tokens(self) -> int | None:
+        """A prompt counts once, by its least count, as its choices find each other's work."""
+        total, n = 0, self.job.choices_per_prompt
+        for start in range(0, len(self._choices), n):
+            least = len(self.job.requests[start].prompt)
+            for choice in self._choices[start : start + n]:
+                if choice.cached_tokens is None:
+                    return None
+                least = min(least, choice.cached_tokens)
+            total += least
+        return total
 
     def finish_choice(self, update: Update) -> None:
         self.sink.update(update)

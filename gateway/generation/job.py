@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -68,8 +68,8 @@ class TokenInfos(Protocol):
     def __iter__(self) -> Iterator[TokenInfo]: ...
 
 
-Usage = dict[str, int]
-"""`prompt_tokens`, `completion_tokens` and `total_tokens`."""
+Usage = dict[str, Any]
+"""`prompt_tokens`, `completion_tokens` and `total_tokens`, and OpenAI's details if known."""
 
 
 class Update(msgspec.Struct, gc=False):

@@ -28,8 +28,9 @@ class Accounting:
             "status": exchange.status,
             "outcome": exchange.outcome,
             "seconds": round(monotonic() - exchange.arrived, 4),
-            **exchange.usage,
         }
+        for name, count in exchange.usage.items():
+            line |= count if isinstance(count, dict) else {name: count}
         if exchange.owner:
             line["key"] = exchange.owner[:8]
         if traceparent := exchange.traceparent:

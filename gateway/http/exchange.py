@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gateway.budget import Budget
 from gateway.caller import Hold
 from gateway.errors import ApiError, disconnected
+from gateway.generation.job import Usage
 from gateway.http import chunk_writer
 from gateway.http.connection import SCOPE_KEY, Connection
 from gateway.http.limits import HttpLimits
@@ -65,7 +66,7 @@ class Exchange:
         self.work_size = 0
         self.status = 0
         self.outcome = "ok"
-        self.usage: dict[str, int] = {}
+        self.usage: Usage = {}
         self.outlives_reply = False
         """Its work goes on after the reply. Whoever ends that work must account for it."""
         self._held = 0

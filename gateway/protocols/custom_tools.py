@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -20,13 +20,14 @@ _SYNTAXES = {"lark": "Lark grammar", "regex": "regular expression"}
 
 _OPENING = re.compile(rf'\s*\{{\s*"{_PARAMETER}"\s*:\s*"')
 _LONGEST_OPENING = 64
-_HIGH, _HEX = r"\\u[dD][89abAB]", "[0-9a-fA-F]"
-# Plain text and whole escapes. Half of a surrogate pair is not whole.
-_WHOLE = re.compile(
-    rf'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
-    rf"|{_HIGH}{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})*+"
+_STRING = re.compile(r'(?:[^"\\]++|\\.?)*+', re.DOTALL)
+_HEX = "[0-9a-fA-F]"
+_HIGH, _LOW = f"u[dD][89abAB]{_HEX}{{2}}", f"u[dD][c-fC-F]{_HEX}{{2}}"
+_STRAY_BACKSLASH = re.compile(  # Also that of half a surrogate pair.
+    rf'\\(?!["/bfnrt]|u(?![dD][89a-fA-F]){_HEX}{{4}}|{_HIGH}\\{_LOW}|(?<=\\{_HIGH}\\){_LOW})'
 )
-_OPEN_ESCAPE = re.compile(rf"(?:{_HIGH}{_HEX}{{2}})?(?:\\(?:u{_HEX}{{0,3}})?)?")
+_OPEN_ESCAPE = re.compile(rf"(?:\\{_HIGH})?(?:\\(?:u{_HEX}{{0,3}})?)?\Z")
+_LONGEST_ESCAPE = 12
 _PROPER_END = re.compile(r'"\s*(?:\}\s*$|,\s*"|,?\s*$)')
 
 
@@ -104,21 +105,15 @@ class InputReader:
         return held if self._state == "string" else _input_of_other(held)
 
     def _read_string(self, text: str, position: int) -> str:
-        pieces = []
-        while True:
-            whole = _WHOLE.match(text, position)
-            assert whole is not None
-            pieces.append(json.loads(f'"{whole[0]}"', strict=False) if whole[0] else "")
-            position = whole.end()
-            if text.startswith('"', position):
-                self._state = "rest"
-                break
-            if _OPEN_ESCAPE.fullmatch(text, position):
-                break
-            pieces.append("\\")  # It starts no escape, so it stands for itself.
-            position += 1
-        self._held = [text[position:]]
-        return "".join(pieces)
+        end = cast(re.Match[str], _STRING.match(text, position)).end()
+        body = text[position:end].replace("\\\\", "\\u005c")  # Now each backslash starts an escape.
+        if end < len(text):
+            self._state, self._held = "rest", [text[end:]]
+        else:
+            tail = cast(re.Match[str], _OPEN_ESCAPE.search(body, len(body) - _LONGEST_ESCAPE))
+            body, self._held = body[: tail.start()], [tail[0]]
+        body = _STRAY_BACKSLASH.sub(r"\\u005c", body)
+        return cast(str, json.loads(f'"{body}"', strict=False))
 
 
 def _input_of_other(arguments: str) -> str:

@@ -14,6 +14,7 @@ from gateway.errors import BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import error_body
+from gateway.protocols.custom_tools import as_sent_back
 from gateway.protocols.openai_calls import CallWriter
 from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder, decode_shared_options
 from gateway.protocols.openai_messages import decode_chat
@@ -39,7 +40,9 @@ def decode(body: ChatRequest) -> ChatTurn:
     if body.documents:
         chat = replace(chat, variables=chat.variables | {"documents": body.documents})
     custom_names = custom_tool_names(body)
-    return ChatTurn(chat, options, body.stream, partial(ChatCompletionEncoder, body, custom_names))
+    make_encoder = partial(ChatCompletionEncoder, body, custom_names)
+    sent_back = partial(as_sent_back, custom_names) if custom_names else None
+    return ChatTurn(chat, options, body.stream, make_encoder, sent_back)
 
 
 def _shows_logprobs(body: ChatRequest) -> bool:

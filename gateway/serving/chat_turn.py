@@ -11,17 +11,23 @@ from msgspec.structs import replace
 
 from gateway.caller import Caller
 from gateway.chat.events import MessageBuilder, PartEvent
-from gateway.chat.messages import ChatInput
+from gateway.chat.messages import ChatInput, Message
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
+from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversation import Conversation
 from gateway.conversations.recorder import Recorder
 from gateway.engines.base import Grammar
-from gateway.errors import ApiError
+from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
 from gateway.serving.models import ServedModel
 from gateway.threads import run_sized
+
+_CANNOT_TRUNCATE = (
+    "The prompt is longer than truncate_prompt_tokens, and a conversation keeps every id of its "
+    "turns. Send fewer messages."
+)
 
 
 @dataclass(slots=True)
@@ -32,6 +38,8 @@ class ChatTurn:
     options: GenerationOptions
     stream: bool
     make_encoder: Callable[[ReplyContext], ChatEncoder]
+    as_sent_back: Callable[[Message], Message] | None = None
+    """How the client will repeat a reply, if the protocol shows it less than the model wrote."""
 
 
 async def run_chat_turn(
@@ -51,7 +59,8 @@ async def run_chat_turn(
     def check() -> Grammar | None:
         # Only replies are left out of this sum, as templates cut the reasoning out of those.
         letters = sum(len(m.text) for m in chat.messages if m.role != "assistant")
-        model.planner.check_letters(letters, "messages")
+        if options.truncation is None:
+            model.planner.check_letters(letters, "messages")
         chat.check_arguments()
         if conversation is not None:  # Before the store is read, and as a turn may render nothing.
             dialect.renderer.check(chat)
@@ -66,10 +75,17 @@ async def run_chat_turn(
         else:
             grammar = await run_sized(caller.work_size, check)
             stored = await conversation.open_turn(dialect, chat, adapter, options.n)
-            prompt = stored.prompt
+            prompt, stored.recorder.as_sent_back = stored.prompt, turn.as_sent_back
             options = replace(
                 options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
             )
+
+    if options.truncation:
+        ids = options.truncation.cut(prompt.ids, model.info.context_length)
+        if ids is not prompt.ids:
+            if conversation is not None:
+                raise BadRequestError(_CANNOT_TRUNCATE, "truncate_prompt_tokens")
+            prompt = await run_sized(len(ids), lambda: Prompt.of_ids(ids, model.tokenizer, chat))
 
     text_options = TextOptions(
         is_streamed=turn.stream,
@@ -92,7 +108,7 @@ async def run_chat_turn(
     context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
     recorder = stored.recorder if stored else None
     reply = ParsedReply(turn.make_encoder(context), parsing, context, recorder)
-    answer = Answer(model, job, reply, turn.stream, gather=reply.gather)
+    answer = Answer(model, job, reply, turn.stream, gather=reply.gather, more_usage=reply.usage)
     if stored is None:
         await send(answer)
         return
@@ -110,6 +126,7 @@ class ParsedReply:
         "_messages",
         "_parsers",
         "_recorder",
+        "_unfinished",
         "has_fast_path",
         "long_values",
     )
@@ -127,6 +144,7 @@ class ParsedReply:
         self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
         """Only for a collected reply."""
         self._recorder = recorder
+        self._unfinished = len(self._parsers)
         self.has_fast_path = encoder.has_fast_path and parsing.is_all_text
         self.long_values = encoder.long_values
 
@@ -149,6 +167,13 @@ class ParsedReply:
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
         return self._encoder.collected(choices, usage)
 
+    def usage(self) -> Usage:
+        """Nothing for a reply that broke off, as not all of it may have been parsed."""
+        if self._unfinished:
+            return {}
+        count = sum(parser.reasoning_tokens for parser in self._parsers)
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
+
     def _parse(self, update: Update) -> list[PartEvent]:
         parser, ids = self._parsers[update.index], update.token_ids
         if update.finish_reason is None:
@@ -158,6 +183,7 @@ class ParsedReply:
             if is_whole and ids and self._is_stop_id(ids[-1], update):
                 ids = ids[:-1]
             events = parser.finish(ids, update.text, is_whole=is_whole)
+            self._unfinished -= 1
             self._name_the_finish(update)
         if self._recorder is not None:
             self._recorder.observe(update, events)

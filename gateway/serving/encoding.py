@@ -86,3 +86,5 @@ class Answer:
     """Runs after the generation succeeds, and before the client can know that it did."""
     gather: Callable[[Update], None] | None = None
     """For a collected reply: gets all output in slices, before `commit` and the encoder run."""
+    more_usage: Callable[[], Usage] = dict
+    """What only those who parse the output can count."""

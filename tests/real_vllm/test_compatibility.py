@@ -25,7 +25,20 @@ BODIES = [
     TEXT | {"logprobs": 1, "return_tokens_as_token_ids": True},
     TEXT | {"echo": True},
     TEXT | {"echo": True, "logprobs": 1, "max_tokens": 1},
+    TEXT | {"stop": ["blu"], "include_stop_str_in_output": True},
+    TEXT | {"stop_token_ids": [4461], "include_stop_str_in_output": True},
+    TEXT | {"prompt": [500, 2], "include_stop_str_in_output": True, "skip_special_tokens": False},
+    TEXT | {"truncate_prompt_tokens": 2},
+    TEXT | {"truncate_prompt_tokens": 2, "truncation_side": "right"},
+    TEXT | {"truncate_prompt_tokens": 2, "echo": True},
+    TEXT | {"prompt": [500] * 8200, "truncate_prompt_tokens": -1},
+    TEXT | {"prompt_logprobs": 0},
+    TEXT | {"prompt_logprobs": 2, "echo": True, "logprobs": 2},
+    TEXT | {"structured_outputs": {"regex": "[a-z ]+"}, "length_penalty": 1, "bad_words": []},
     CHAT,
+    CHAT | {"truncate_prompt_tokens": 5, "echo": False, "include_reasoning": False},
+    CHAT | {"prompt_logprobs": 1},
+    CHAT | {"stop": "helpful", "include_stop_str_in_output": True},
     CHAT | {"max_tokens": 100},
     CHAT | {"n": 2, "stop": "helpful"},
     CHAT | {"logprobs": True, "top_logprobs": 2},
@@ -39,7 +52,7 @@ BODIES = [
 def summary(server, body, stream):
     """What a client can make of the reply, whichever way it was cut into chunks."""
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    body = body | {"model": MODEL, "return_token_ids": "echo" not in body, "stream": stream}
+    body = body | {"model": MODEL, "return_token_ids": not body.get("echo"), "stream": stream}
     if stream:
         body["stream_options"] = {"include_usage": True}
     with server.http.stream("POST", path, json=body) as response:
@@ -57,7 +70,10 @@ def summary(server, body, stream):
 
     for chunk in chunks:
         add("prompt", chunk.get("prompt_token_ids"))
+        add("scores", chunk.get("prompt_logprobs"))
         for choice in chunk["choices"]:
+            if "prompt_logprobs" in body:  # vLLM also sends them unasked, with an echo.
+                add((choice["index"], "scores"), choice.get("prompt_logprobs"))
             index, logprobs = choice["index"], choice.get("logprobs") or {}
             message = choice.get("delta") or choice.get("message") or {}
             for key in ("text", "token_ids", "prompt_token_ids", "finish_reason", "stop_reason"):
@@ -77,7 +93,8 @@ def test_replies_equal_those_of_vllm_serve(server, stream):
     differing = {
         json.dumps(body): pair
         for body in BODIES
-        if len(pair := (summary(server, body, stream), summary(server.engine, body, stream)))
+        if not (stream and "prompt_logprobs" in body)
+        and len(pair := (summary(server, body, stream), summary(server.engine, body, stream)))
         and pair[0] != pair[1]
     }
     assert not differing, "\n".join(f"{k}\n {a}\n {b}" for k, (a, b) in differing.items())

@@ -44,6 +44,16 @@ def test_logit_bias_arrives_or_is_refused(server):
         }
 
 
+def test_cached_tokens(server):
+    def cached(**more):
+        body = {"prompt": list(range(2000, 2300)), "max_tokens": 2} | more
+        return generate(server, **body).usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached(n=3) == 0
+    assert 256 <= cached() == cached(max_tokens=1) < 300
+    assert cached(cache_salt="other") == 0
+
+
 def test_eos_and_the_cap_on_logprobs(server):
     reply = generate(server, prompt=[500, 2, 501])
     assert (reply.ids, reply.ending) == ([500, 2], ("stop", None))

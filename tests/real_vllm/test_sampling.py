@@ -87,6 +87,37 @@ def test_prompt_scores(real, network):
         assert logprobs["token_logprobs"][i + 1] == pytest.approx(actual, abs=1e-3)
 
 
+def test_prompt_logprobs_have_ranks(real, network):
+    prompt = list(range(1000, 1008))
+    body = {"prompt": prompt, "prompt_logprobs": 1, "max_tokens": 2}
+    first, *rows = real.http.post("/v1/completions", json=body).json()["choices"][0][
+        "prompt_logprobs"
+    ]
+    assert first is None
+    for row, token_id, true in zip(
+        rows, prompt[1:], logprobs_of(network, prompt)[:-1], strict=True
+    ):
+        assert row[str(true.argmax().item())]["rank"] == 1
+        assert row[str(token_id)]["logprob"] == pytest.approx(true[token_id].item(), abs=1e-3)
+        assert row[str(token_id)]["rank"] == pytest.approx(
+            int((true >= true[token_id]).sum()), abs=3
+        )
+
+
+def test_only_allowed_ids_are_sampled(real):
+    assert set(generate(real, **STORY, allowed_token_ids=[500, 501]).ids) <= {500, 501}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"choice": ["a.(철)\n", "a.(철)\nb"]}, {"grammar": 'root ::= "a.(철)\\n"'}],
+    ids=["choice", "grammar"],
+)
+def test_structured_outputs(real, given):
+    body = {"prompt": "A story:", "max_tokens": 16, "temperature": 0}
+    assert generate(real, **body, structured_outputs=given).text in ("a.(철)\n", "a.(철)\nb")
+
+
 def test_a_seed_repeats_and_each_choice_has_its_own(real, ours):
     alone = [generate(ours, **STORY, seed=seed).ids for seed in (7, 8)]
     both = generate(real, **STORY, seed=7, n=2)

@@ -98,7 +98,8 @@ class EngineContract:
     def test_a_bad_request_harms_no_other(self, server, baseline, bad):
         with server.http.stream("POST", "/v1/generate", json=GREEDY) as healthy:
             refusal(server.http.post("/v1/generate", json=GREEDY | bad))
-            assert list(read_events(healthy))[-1]["data"] == {"usage": baseline.usage}
+            usage = list(read_events(healthy))[-1]["data"]["usage"]
+            assert usage["total_tokens"] == baseline.usage["total_tokens"]
 
     def test_a_disconnect_aborts(self, server):
         body = b'{"prompt": "Count: 1, 2,", "max_tokens": 8000, "ignore_eos": true}'

@@ -24,5 +24,5 @@ class CollectedReply(ConnectedReply):
         encoder = answer.encoder
         choices = map(encoder.choice, self._backlog.take())
         listed = list(choices) if count == 1 else encoder.long_values.one_by_one(choices)
-        reply = encoder.collected(listed, self._generation.usage())
+        reply = encoder.collected(listed, self._usage())
         await send_json(self._exchange, reply, encoder.long_values, answer.headers)

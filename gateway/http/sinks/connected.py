@@ -7,7 +7,7 @@ import asyncio
 from gateway.errors import ApiError, disconnected
 from gateway.generation.backlog import Backlog
 from gateway.generation.generation import Generation
-from gateway.generation.job import TokenFastPath, Update
+from gateway.generation.job import TokenFastPath, Update, Usage
 from gateway.http.exchange import Exchange
 from gateway.http.watching import WatchConnection
 from gateway.serving.encoding import Answer
@@ -51,7 +51,7 @@ class ConnectedReply:
                 await self._respond()
             finally:
                 self._abort()
-                self._exchange.usage = generation.usage()
+                self._exchange.usage = self._usage()
                 generation.dispose()
 
     async def _respond(self) -> None:
@@ -70,6 +70,9 @@ class ConnectedReply:
             self._count_backlog()
         except ApiError as error:
             self._generation.end(error)
+
+    def _usage(self) -> Usage:
+        return self._generation.usage() | self._answer.more_usage()
 
     def _abort(self) -> None:
         if not self._generation.has_ended:

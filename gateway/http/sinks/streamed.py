@@ -111,9 +111,7 @@ class StreamedReply(ConnectedReply):
         if error:
             exchange.outcome = error.code
         # A short reply goes in one write.
-        await exchange.end(
-            self._take_unwritten() + self._encoder.ending(self._generation.usage(), error)
-        )
+        await exchange.end(self._take_unwritten() + self._encoder.ending(self._usage(), error))
 
     def _event(self, update: Update) -> bytes:
         event = self._encoder.event(update)

@@ -38,6 +38,17 @@ class TestLocalOverTheLink(EngineContract):
         eventually(lambda: server.engine.metric("tokenwire_engine_streams") == 0)
 
 
+def test_allowed_ids_ranks_and_no_cache(local):
+    body = {"prompt": "One, two", "max_tokens": 2, "allowed_token_ids": [500], "prompt_logprobs": 2}
+    reply = local.http.post("/v1/completions", json=body | {"return_token_ids": True}).json()
+    (choice,) = reply["choices"]
+    assert choice["token_ids"] == [500, 500]
+    for row in choice["prompt_logprobs"][1:]:
+        ranks = [entry["rank"] for entry in sorted(row.values(), key=lambda e: -e["logprob"])]
+        assert ranks[:2] == [1, 2] and ranks == sorted(set(ranks))
+    assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
 @pytest.fixture(scope="module")
 def reference():
     command = [sys.executable, "-m", "tests.gateway.engines.reference"]
