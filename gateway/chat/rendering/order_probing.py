@@ -69,7 +69,6 @@ class _Trials:
             "call": [USER, self._call],
             "tool": [USER, self._call, self._result],
         }
-        self._has_system = probe.keeps(*self._before["system"], USER)
         call, result = probe.round(probe.call("Qzother", "qzcall002"))
         ending = [Entry("assistant", "Qzend"), LATER_USER]
         self._from = {
@@ -108,8 +107,13 @@ class _Trials:
         def before(*after: Entry) -> _Outcome:
             chat = [*self._before[previous], entry, *after]
             watched = [self._before[previous][-1], entry, *after[:1]]
-            tops = [[], self._before["system"]] if self._has_system else [[]]
-            return max(self._outcome(top + chat, watched) for top in tops)
+            outcome = self._outcome(chat, watched)
+            top = self._before["system"]
+            others = [*self._before[previous], *after]
+            if self._outcome(top + others, top) != _Outcome.KEPT:
+                return outcome
+            # Some templates keep only the last system message.
+            return max(outcome, self._outcome(top + chat, watched), self._outcome(top + chat, top))
 
         reply = max(before(), before(*self._from["answer"]))
         is_expected = reply != _Outcome.REFUSED and self._opens_reply(USER)

@@ -78,6 +78,9 @@ def shared_length(first: str, second: str) -> int:
 def learn_content(template: ChatTemplate) -> Probe:
     """The shape of messages that have only text. Raises if the template takes none."""
     probe = Probe(template, MessageShape(), TemplateContext())
+    reasoned = probe.with_shape(needs_reasoning=True)
+    if not probe.text(USER, REPLY, LATER_USER) and reasoned.text(USER, REPLY, LATER_USER):
+        probe = reasoned
     chats = {
         "user": [USER],
         "assistant": [USER, REPLY, LATER_USER],

@@ -20,6 +20,8 @@ class MessageShape:
     """What stands for an answer without text, which some templates refuse."""
     reasoning_key: str | None = "reasoning_content"
     """None if reasoning is a part of the content."""
+    needs_reasoning: bool = False
+    """Every reply must have that key."""
     writes_calls: bool = True
     writes_results: bool = True
     ids: IdForm = "any"
@@ -67,7 +69,8 @@ class MessageShape:
             message["name"] = entry.answers.name if entry.answers else "unknown"
         if entry.call_id is not None:
             message["tool_call_id"] = entry.call_id
-        if entry.reasoning and self.reasoning_key:
+        is_needed = self.needs_reasoning and entry.role == "assistant"
+        if self.reasoning_key and (entry.reasoning or is_needed):
             message[self.reasoning_key] = entry.reasoning
         if entry.calls:
             message["tool_calls"] = list(map(_call, entry.calls))
