@@ -1,0 +1,162 @@
+"""Token-exact conversations through a whole gateway, over every template that we have."""
+
+from datetime import datetime
+
+import pytest
+from transformers.utils import chat_template_utils
+
+from harness.servers import MODEL
+from harness.tools import TOOLS
+from tests.gateway.conversations.client import Client, user
+from tests.support.chats import chat_input, make_dialect
+from tests.support.memory_gateway import MemoryGateway
+from tests.support.templates import TEMPLATES, load_template
+
+ANSWER = {"role": "assistant", "content": "It is sunny today.", "reasoning": "Hm."}
+CALLS = {
+    "role": "assistant",
+    "content": None,
+    "reasoning": "Hm.",
+    "tool_calls": [
+        {"id": f"abcdefgh{n}", "function": {"name": "find", "arguments": {"city": city}}}
+        for n, city in enumerate(("Cork", "Brest"))
+    ],
+}
+
+
+class Talk:
+    """One conversation with a model that replies as its template would."""
+
+    def __init__(self, gateway, dialect, messages, **options):
+        self.client, self.messages, self.options = Client(gateway), messages, options
+        self.renderer, self.tokenizer = dialect.renderer, dialect.tokenizer
+        (self.engine,) = gateway.engines
+        self.ids = []
+
+    def text(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def whole_prompt(self, messages, **options):
+        chat = chat_input(messages=messages, **self.options, **options)
+        return self.renderer.render(chat).ids
+
+    def written(self, reply):
+        prompt = self.whole_prompt([user("?")])
+        whole = self.whole_prompt([user("?"), reply], add_generation_prompt=False)
+        shared = next(
+            (i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt)
+        )
+        closes = "</think>" if "<think>" in self.text(prompt[shared:]) else ""
+        ids = self.tokenizer.encode(closes, add_special_tokens=False) + whole[shared:]
+        next_role = "<|observation|>" if "tool_calls" in reply else "<|user|>"
+        ids.append(self.tokenizer.added_tokens.get(next_role))
+        return ids[: 1 + next(i for i, each in enumerate(ids) if each in self.renderer.eos_ids)]
+
+    def say(self, new, reply, *, cut=False):
+        """The reply as the client gets it, and the text that this turn added to the prompt."""
+        self.engine.script = sampled = self.written(reply)
+        if cut:
+            count = next(n for n in range(len(sampled)) if "sunny" in self.text(sampled[:n]))
+            sampled = sampled[:count]
+        limit = {"max_tokens": len(sampled)} if cut else {}
+        outcome = "extended" if self.ids else "started"
+        self.messages = self.client.grow(self.messages + new, outcome, **self.options, **limit)
+        prompt = self.engine.last.prompt
+        assert prompt[: len(self.ids)] == self.ids
+        added = self.text(prompt[len(self.ids) :])
+        self.last_before = self.text(self.ids[-1:])
+        self.ids = prompt + sampled
+        return self.messages[-1], added
+
+    def check(self, new, reply, *, cut=False):
+        """Takes a turn, whose new text must be just what the template writes after the last reply."""
+        whole = self.text(self.whole_prompt(self.messages + new))
+        reply, added = self.say(new, reply, cut=cut)
+        assert all(message["content"] in added for message in new)
+        assert whole.endswith(added)
+        ends = (
+            (self.last_before, "<|end|>") if self.last_before == "<|return|>" else self.last_before
+        )
+        assert whole.removesuffix(added).endswith(ends)
+        return reply
+
+
+def results(reply):
+    calls = reply["tool_calls"]
+    return [
+        {"role": "tool", "tool_call_id": c["id"], "content": f"Result {c['id']}"} for c in calls
+    ]
+
+
+@pytest.fixture(scope="module", params=["smollm2", *TEMPLATES])
+def served(request, tmp_path_factory, load):
+    name = request.param
+    if name == "smollm2":
+        tokenizer, source = load(MODEL), load(MODEL).chat_template
+    else:
+        tokenizer, source = load_template(request.getfixturevalue("data"), name)
+    path = tmp_path_factory.mktemp("template") / "template.jinja"
+    path.write_text(source)
+    with MemoryGateway(tokenizer, chat_template=path) as gateway:
+        yield name, gateway, make_dialect(tokenizer, source)
+
+
+def test_plain_turns_and_a_cut_reply(served):
+    _, *parts = served
+    talk = Talk(*parts, [])
+    talk.check([user("One")], ANSWER)
+    talk.check([user("Two")], ANSWER, cut=True)
+    talk.check([user("Three")], ANSWER)
+    assert talk.client.shape() == [3]
+
+
+def test_tool_rounds_and_the_user_turn_after_them(served):
+    name, *parts = served
+    talk = Talk(*parts, [], tools=TOOLS)
+    reply = talk.check([{"role": "system", "content": "Be brief."}, user("One")], CALLS)
+    reply = talk.check(results(reply), CALLS)
+    talk.check(results(reply), ANSWER)
+    if name == "nemo":  # It lists the tools before the last user message.
+        talk.client.grow([*talk.messages, user("Two")], "branched", tools=TOOLS)
+        return
+    reply = talk.check([user("Two")], CALLS)
+    talk.say([*results(reply), user("Hurry.")], ANSWER)
+    assert talk.client.shape() == [5]
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_later_system_message_stays_in_its_place(served, role):
+    _, *parts = served
+    talk = Talk(*parts, [])
+    talk.check([user("One")], ANSWER)
+    _, added = talk.say([{"role": role, "content": "Use metres."}, user("Two")], ANSWER)
+    assert 0 <= added.find("Use metres.") < added.find("Two")
+    talk.check([user("Three")], ANSWER)
+
+
+@pytest.mark.shared
+def test_a_new_date_in_the_prompt_does_not_branch(data, tmp_path, monkeypatch):
+    tokenizer, source = load_template(data, "gpt-oss")
+    (path := tmp_path / "template.jinja").write_text(source)
+    with MemoryGateway(tokenizer, chat_template=path) as gateway:
+        talk = Talk(gateway, make_dialect(tokenizer, source), [])
+        talk.check([user("One")], ANSWER)
+        later = type("Later", (), {"now": staticmethod(lambda: datetime(2099, 1, 1))})
+        monkeypatch.setattr(chat_template_utils, "datetime", later)
+        assert "2099" in talk.text(talk.whole_prompt([user("One")]))
+        talk.check([user("Two")], ANSWER)
+        assert "2099" not in talk.text(talk.ids)
+
+
+@pytest.mark.shared
+def test_results_name_their_own_call_where_the_template_takes_one_call(data):
+    dialect = make_dialect(*load_template(data, "gpt-oss"))
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    reply = {"role": "assistant", "tool_calls": calls}
+    chat = chat_input(messages=[user("?"), reply, *results(reply)[::-1]])
+    new = dialect.renderer.extend(chat, 2, dialect.tokenizer.added_tokens["<|call|>"])
+    result = (
+        '<|start|>functions.{0} to=assistant<|channel|>commentary<|message|>"Result {0}"<|end|>'
+    )
+    text = dialect.tokenizer.decode(new.ids, skip_special_tokens=False)
+    assert text == result.format("b") + result.format("a") + "<|start|>assistant"
