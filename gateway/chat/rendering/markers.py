@@ -107,7 +107,7 @@ class Markers:
         end = len(text.rstrip())
         for letter in self._first_letter.finditer(text, max(0, end - self._longest), end):
             if text[letter.start() : end] in self._beginnings:
-                return text[: letter.end()] + _SEPARATOR + text[letter.end() :]
+                return text[:end] + _SEPARATOR + text[end:]
         return text
 
     def _escape_key(self, key: str) -> str:
