@@ -65,6 +65,7 @@ class EntryMaker:
         self._by_id = defaultdict[str, deque[Call]](deque)
         self._waiting = defaultdict[tuple[bool, str | None], deque[Call]](deque)
         """The latest calls: all or only those without an id, of any name or of one."""
+        self._latest: set[Call] = set()
         self._answered: set[Call] = set()
         self._last_role = ""
 
@@ -78,6 +79,7 @@ class EntryMaker:
             entry.has_null_text = not any(isinstance(part, Text) for part in message.parts)
             if (calls := message.tool_calls) and self._last_role != role:
                 self._waiting.clear()
+                self._latest.clear()
             entry.calls = list(map(self._call, calls))
         elif role == "tool":
             sent_id = message.answered_call_id or ""
@@ -92,9 +94,10 @@ class EntryMaker:
         self._count += 1
         if sent.id:
             same_id = self._by_id[sent.id]
-            if self._last_role != "assistant" and not self._waiting:
+            if same_id and same_id[-1] not in self._latest:
                 same_id.clear()  # Some clients number the calls of each reply anew.
             same_id.append(call)
+        self._latest.add(call)
         for lacks_id in {False, not sent.id}:
             self._waiting[lacks_id, None].append(call)
             self._waiting[lacks_id, name].append(call)

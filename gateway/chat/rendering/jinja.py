@@ -81,7 +81,7 @@ class JinjaRenderer:
             raise CannotExtendError(
                 "the model ended a turn that the template keeps open for a result"
             )
-        stands_in = has_ended and not self._endings.opens_next_turn
+        stands_in = has_ended and not (self._endings.opens_next_turn or last_id in self._hands_over)
         if not has_ended and last_id != end_id and not stored[-1].calls:
             start = 0  # The reply was cut, so we close its text. A call is never closed for it.
         prompt = self._encode(maker.digits.restore(after.text[start:]), chat)

@@ -27,8 +27,9 @@ CALLS = {
 class Talk:
     """One conversation with a model that replies as its template would."""
 
-    def __init__(self, gateway, dialect, messages, **options):
-        self.client, self.messages, self.options = Client(gateway), messages, options
+    def __init__(self, gateway, dialect, **options):
+        self.client, self.messages = Client(gateway), []
+        self.options = {"reasoning_effort": "high"} | options
         self.renderer, self.tokenizer = dialect.renderer, dialect.tokenizer
         (self.engine,) = gateway.engines
         self.ids = []
@@ -103,7 +104,7 @@ def served(request, tmp_path_factory, load):
 
 def test_plain_turns_and_a_cut_reply(served):
     _, *parts = served
-    talk = Talk(*parts, [])
+    talk = Talk(*parts)
     talk.check([user("One")], ANSWER)
     talk.check([user("Two")], ANSWER, cut=True)
     talk.check([user("Three")], ANSWER)
@@ -112,7 +113,7 @@ def test_plain_turns_and_a_cut_reply(served):
 
 def test_tool_rounds_and_the_user_turn_after_them(served):
     name, *parts = served
-    talk = Talk(*parts, [], tools=TOOLS)
+    talk = Talk(*parts, tools=TOOLS)
     reply = talk.check([{"role": "system", "content": "Be brief."}, user("One")], CALLS)
     reply = talk.check(results(reply), CALLS)
     talk.check(results(reply), ANSWER)
@@ -127,7 +128,7 @@ def test_tool_rounds_and_the_user_turn_after_them(served):
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_a_later_system_message_stays_in_its_place(served, role):
     _, *parts = served
-    talk = Talk(*parts, [])
+    talk = Talk(*parts)
     talk.check([user("One")], ANSWER)
     _, added = talk.say([{"role": role, "content": "Use metres."}, user("Two")], ANSWER)
     assert 0 <= added.find("Use metres.") < added.find("Two")
@@ -139,7 +140,7 @@ def test_a_new_date_in_the_prompt_does_not_branch(data, tmp_path, monkeypatch):
     tokenizer, source = load_template(data, "gpt-oss")
     (path := tmp_path / "template.jinja").write_text(source)
     with MemoryGateway(tokenizer, chat_template=path) as gateway:
-        talk = Talk(gateway, make_dialect(tokenizer, source), [])
+        talk = Talk(gateway, make_dialect(tokenizer, source))
         talk.check([user("One")], ANSWER)
         later = type("Later", (), {"now": staticmethod(lambda: datetime(2099, 1, 1))})
         monkeypatch.setattr(chat_template_utils, "datetime", later)
