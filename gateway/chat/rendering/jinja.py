@@ -36,7 +36,7 @@ class JinjaRenderer:
         self._habits = habits = habits_of(setup.templates, tokenizer.named_tokens)
         self.template = habits.template
         family, added = setup.family, tokenizer.added_tokens
-        self._grammar_allows_thinking = getattr(family, "reasoning", None) is not None
+        self._grammar_allows_thinking = family.reasoning is not None
 
         ends = [*family.ends_turn, *family.hands_over]
         written = [habits.template.source, habits.sample, *described_tools.TAGS, *ends]
@@ -81,11 +81,12 @@ class JinjaRenderer:
             raise CannotExtendError(
                 "the model ended a turn that the template keeps open for a result"
             )
-        stands_in = has_ended and not (self._endings.opens_next_turn or last_id in self._hands_over)
+        closes_turn = end_id in self.eos_ids or end == self._endings.in_history
+        stands_in = has_ended and last_id not in self._hands_over and closes_turn
         if not has_ended and last_id != end_id and not stored[-1].calls:
             start = 0  # The reply was cut, so we close its text. A call is never closed for it.
         prompt = self._encode(maker.digits.restore(after.text[start:]), chat)
-        if stands_in or last_id == prompt.ids[0]:
+        if last_id == prompt.ids[0] or (stands_in and not self._endings.opens_next_turn):
             del prompt.ids[0]  # The model has written it.
         return prompt
 

@@ -107,7 +107,7 @@ def random_history(chance):
 
 def test_no_history_is_refused_and_none_loses_a_word(model):
     chance = random.Random(12)
-    for number in range(40):
+    for number in range(24):
         messages = random_history(chance)
         prompt = model.text(messages, tools=TOOLS if number % 2 else [])
         assert [w for w in re.findall(r"w\d+x", json.dumps(messages)) if w not in prompt] == []

@@ -6,12 +6,13 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from harness.servers import MODEL
-from harness.tools import TOOLS
 from tests.gateway.conversations.client import Client, user
 from tests.support.chats import chat_input, make_dialect
 from tests.support.memory_gateway import MemoryGateway
 from tests.support.templates import TEMPLATES, load_template
 
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "find", "parameters": PARAMETERS}}]
 ANSWER = {"role": "assistant", "content": "It is sunny today.", "reasoning": "Hm."}
 CALLS = {
     "role": "assistant",
@@ -115,14 +116,15 @@ def test_tool_rounds_and_the_user_turn_after_them(served):
     name, *parts = served
     talk = Talk(*parts, tools=TOOLS)
     reply = talk.check([{"role": "system", "content": "Be brief."}, user("One")], CALLS)
-    reply = talk.check(results(reply), CALLS)
+    if name != "muse/spark":  # Its long system message leaves no room, at one id to a byte.
+        reply = talk.check(results(reply), CALLS)
     talk.check(results(reply), ANSWER)
     if name == "nemo":  # It lists the tools before the last user message.
         talk.client.grow([*talk.messages, user("Two")], "branched", tools=TOOLS)
         return
     reply = talk.check([user("Two")], CALLS)
     talk.say([*results(reply), user("Hurry.")], ANSWER)
-    assert talk.client.shape() == [5]
+    assert talk.client.shape() == [5 - (name == "muse/spark")]
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
