@@ -163,3 +163,21 @@ def test_results_name_their_own_call_where_the_template_takes_one_call(data):
     )
     text = dialect.tokenizer.decode(new.ids, skip_special_tokens=False)
     assert text == result.format("b") + result.format("a") + "<|start|>assistant"
+
+
+def test_a_call_that_was_cut_in_a_stream_is_matched_by_its_text(toy, ids):
+    def history(arguments):
+        call = {"id": "a", "function": {"name": "find", "arguments": arguments}}
+        reply = {"role": "assistant", "tool_calls": [call]}
+        return [user("One"), reply, *results(reply)]
+
+    with MemoryGateway(toy) as gateway:
+        client, (engine,) = Client(gateway), gateway.engines
+        engine.script = cut = ids('<tool_call>{"name": "find", "arguments": {"city": "Co')
+        options = {"tools": TOOLS, "max_tokens": len(cut)}
+        assert "tool_calls" in client.post("One", stream=True, **options).text
+        earlier = engine.last.prompt + cut
+
+        client.grow(history('{"city": "Co'), "extended", **options)
+        assert engine.last.prompt[: len(earlier) + 1] == earlier + ids("<|im_end|>")
+        client.grow(history('{"city": "Br'), "branched", **options)
