@@ -12,10 +12,10 @@ from gateway.chat.families import Family, Span, known_families, spellings
 from gateway.chat.parsing.base import ReplyFormat
 from gateway.chat.parsing.family_format import FamilyFormat
 from gateway.chat.parsing.response_template import ResponseTemplateFormat
-from gateway.chat.samples import ANSWER, THOUGHT, Sample, Samples
+from gateway.chat.samples import ANSWER, THOUGHT, Samples
 
 _CAPTURE = re.compile(r"\{\w+\}")
-_LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z")
+_TAG = r"(<[^<>]+>|\[[^\[\]]+\])"
 
 
 def make_reply_format(family: Family, tokenizer: Tokenizer) -> ReplyFormat:
@@ -62,7 +62,8 @@ class Proof:
             tried.insert(0, samples.thought_and_call)
         elif THOUGHT in self._written and not (family.reasoning or family.response_template):
             return False
-        return all(s.reads_back(reply_format, self._tokenizer, end_ids) for s in tried if s)
+        ending = samples.answer.ending if samples.answer else ""
+        return all(s.reads_back(reply_format, self._tokenizer, end_ids, ending) for s in tried if s)
 
     def _candidates(self) -> Iterator[tuple[str, Family]]:
         """The likeliest first. Reasoning and calls need not be those of one family."""
@@ -75,7 +76,7 @@ class Proof:
             if (family := families[name]).calls:
                 yield name, self._with_reasoning(family, thinker)
         for name in names:
-            if (family := families[name]).text:
+            if (family := families[name]).text and THOUGHT in self._written:
                 yield f"{name}, without calls", replace(family, calls=None)
         yield "reasoning only" if thinker.reasoning else "none", thinker
 
@@ -96,7 +97,7 @@ class Proof:
                     return Family(
                         reasoning=family.reasoning, thinks_anywhere=family.thinks_anywhere
                     )
-            if learned := _learn(self._samples.answer, self._samples.thought_and_answer):
+            if learned := _learn(self._samples):
                 return learned
         return Family()
 
@@ -119,19 +120,29 @@ def _close_of(family: Family) -> str:
     return spellings(family.reasoning.close)[0] if family.reasoning else ""
 
 
-def _learn(answer: Sample | None, thought_and_answer: Sample | None) -> Family | None:
+def _learn(samples: Samples) -> Family | None:
     """For a family that we have no data for, the delimiters are what stands around our words."""
-    if answer is None or thought_and_answer is None:
-        return None
-    before_answer = answer.reply.removesuffix(ANSWER).strip()
-    opening, thought, between = thought_and_answer.reply.removesuffix(ANSWER).partition(THOUGHT)
-    between, text = between.strip(), None
-    follows_thought = between.endswith(before_answer) and between != before_answer
-    if before_answer and (follows_thought or not thought):
-        closing = re.match(r"\s*(<[^<>]+>|\[[^\[\]]+\])?", answer.ending)
-        text = Span(before_answer, (closing and closing[1]) or "")
-        between = between.removesuffix(before_answer).strip()
-    if not opening.strip() and (tag := _LAST_TAG.search(thought_and_answer.prompt.ending)):
-        opening = tag[1]
-    reasoning = Span(opening.strip(), between) if thought and opening.strip() and between else None
-    return Family(reasoning=reasoning, text=text) if reasoning or (text and not thought) else None
+    thoughts = (samples.thought_and_answer, samples.thought_and_call)
+    thinking = next((sample for sample in thoughts if sample and THOUGHT in sample.reply), None)
+    opens_text = samples.answer.reply.removesuffix(ANSWER).strip() if samples.answer else ""
+    reasoning = None
+    if thinking:
+        opening, _, after = thinking.reply.partition(THOUGHT)
+        opening = opening.strip() or _tag(rf"{_TAG}\s*\Z", thinking.prompt.ending)
+        if thinking is samples.thought_and_answer:
+            closing = after.removesuffix(ANSWER).strip()
+        else:
+            closing = _tag(rf"\A\s*{_TAG}", after)
+        if not (opening and closing):
+            return None
+        if opens_text.endswith(closing):  # It is an empty thought.
+            opens_text = ""
+        reasoning = Span(opening, closing.removesuffix(opens_text).strip())
+    text = None
+    if samples.answer and opens_text:
+        text = Span(opens_text, _tag(rf"\A\s*{_TAG}", samples.answer.ending))
+    return Family(reasoning=reasoning, text=text) if reasoning or text else None
+
+
+def _tag(pattern: str, text: str) -> str:
+    return found[1] if (found := re.search(pattern, text)) else ""

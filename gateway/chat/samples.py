@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 from os.path import commonprefix
 
 from msgspec.structs import replace
@@ -42,14 +42,24 @@ class Sample:
     """All that follows that word, with the end of the turn."""
 
     def reads_back(
-        self, reply_format: ReplyFormat, tokenizer: Tokenizer, end_ids: Collection[int]
+        self,
+        reply_format: ReplyFormat,
+        tokenizer: Tokenizer,
+        end_ids: set[int],
+        end_of_turn: str,
     ) -> bool:
-        """Whether a parser finds just those parts that the template has written."""
+        """Whether a parser finds just those parts that the template has written.
+
+        `end_of_turn` is what follows a plain answer. It is left out if none of `end_ids` shows
+        where the model stops, as only the engine may know that token.
+        """
+        ending = tokenizer.encode(self.ending, add_special_tokens=False)
+        if end_ids.isdisjoint(ending):
+            ending = tokenizer.encode(
+                self.ending.removesuffix(end_of_turn), add_special_tokens=False
+            )
         ids = tokenizer.encode(self.reply, add_special_tokens=False)
-        for token_id in tokenizer.encode(self.ending, add_special_tokens=False):
-            if token_id in end_ids:
-                break
-            ids.append(token_id)
+        ids += takewhile(lambda token_id: token_id not in end_ids, ending)
         plan = reply_format.plan_parsing(self.chat, self.prompt, TextOptions())
         builder = MessageBuilder()
         builder.add(plan.make_parser().finish(ids, tokenizer.decode(ids), is_whole=True))

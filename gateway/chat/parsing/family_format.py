@@ -28,7 +28,7 @@ class FamilyFormat:
     def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
         delimiters = family.delimiters()
         self._tokenizer = tokenizer
-        self._marks = marks = Marks(tokenizer, delimiters)
+        self.marks = marks = Marks(tokenizer, delimiters)
         self._tags = {*marks.tokens, *_TAG.findall("\0".join(delimiters))}
         self._layout = cache(partial(Layout, family, marks))
         thought = family.reasoning
@@ -53,7 +53,7 @@ class FamilyFormat:
         tools = {tool.name: Shape(tool.parameters) for tool in chat.tools if with_calls}
         return ReplySyntax(
             tokenizer=self._tokenizer,
-            marks=self._marks,
+            marks=self.marks,
             read=LayoutReader(layout, tools, self.place_after(chat, prompt)).read,
             prompt_ids=prompt.ids,
             options=options,

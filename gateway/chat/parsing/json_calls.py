@@ -63,7 +63,7 @@ class ObjectCall:
         if not self._name:
             raise MalformedError
         if self._others and not self._has_arguments:
-            self._emit_if_started(", ".join(self._others))  # So that it cannot pass for none.
+            self._emit_if_started("{" + self._others[0])  # Or it would pass for no arguments.
             raise MalformedError
         self._start()
         if not self._has_arguments:

@@ -69,6 +69,7 @@ class TagSyntax:
             end_of_call=[x.before([*p.closes, *p.wrapper_closes]) for x in closes],
             next_key=[unread(x, []) for x in p.argument_opens],
             unclosed=[unread(x, last_words) for x in p.closes],
+            quoted_call=[x for x in in_a_row(p.opens, p.argument_opens) if x.stands_out],
         )
         self.after_likely_end = Choices(
             goes_on=[x.before([*p.argument_opens, *p.closes]) for x in closes],
@@ -128,21 +129,25 @@ class TagArguments:
         return key
 
     def _value(self, value: TagValue, shape: Shape, keys: set[str]) -> Reading[None]:
-        cursor = self._cursor
+        cursor, is_quoting = self._cursor, False
         while found := (yield from cursor.read_until(self._syntax.in_value, value.add)):
             if found.label == "end_of_call":
                 if (yield from self._has_really_ended(found, value)):
                     return
-            elif found.label != "next_key":
+                is_quoting = False
+                continue
+            if found.label == "quoted_call":
+                is_quoting = True
+            elif not found.captures.get("key") or (found.label == "end" and not is_quoting):
                 return
-            else:
+            else:  # Only a key that is still to come shows that this value has ended.
                 key = self._syntax.key_in(found, shape.properties)
                 if key in shape.properties and key not in keys:
                     return
-                if not found.text:
-                    value.add((yield from cursor.peek()))
-                    cursor.skip()
-                value.add(found.text)
+            value.add(found.text)
+            if not found.text:
+                value.add((yield from cursor.peek()))
+                cursor.skip()
         value.give_as_string()
         raise MalformedError
 

@@ -107,3 +107,17 @@ def test_a_turns_options_are_refused_before_its_store_is_read(gateway, monkeypat
         400,
         "chat_template_kwargs",
     )
+
+
+def test_the_finish_reason_does_not_depend_on_the_fields(answer):
+    assert answer(UNCLOSED_CALL, fields=["token_ids"])["finish_reason"] == "tool_calls"
+
+
+def test_a_stop_ends_the_generation_only_in_content(answer, ids):
+    said = "<think>one two</think> three one"
+    choice = answer(f"{said} two four five", stop=" two", fields=["text", "token_ids"])
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == (
+        "one two",
+        "three one",
+    )
+    assert (choice["token_ids"], choice["stop_reason"]) == (ids(f"{said} two"), " two")
