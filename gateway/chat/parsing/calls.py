@@ -29,17 +29,22 @@ class CallSyntax:
     * `quoted`: with the wrapper's marker spelled in ordinary tokens. That is text.
     """
 
-    def __init__(self, calls: Calls, marks: Marks, message_ends: list[Pattern]) -> None:
+    def __init__(
+        self, calls: Calls, marks: Marks, message_ends: list[Pattern], *, is_strict: bool
+    ) -> None:
+        """If it `is_strict`, a call without its wrapper would be a way around the grammar."""
         self.calls = calls
         self.marks = marks
         p = CallPatterns(calls, marks)
         is_literals = calls.syntax == "literals"
         self.notation = Notation.of_literals(marks, calls.quote) if is_literals else Notation(marks)
-        self.tags = TagSyntax(calls, marks, message_ends) if calls.argument else None
+        self.tags = None
+        if calls.argument:
+            self.tags = TagSyntax(calls, marks, message_ends, is_strict=is_strict)
 
         clear_closes = [x for x in p.wrapper_closes if x.has_marker or "<" in x.source]
         marked_up = [x for x in p.firsts if x.source]
-        without_wrapper = p.opens if clear_closes else []
+        without_wrapper = p.opens if clear_closes and not is_strict else []
         spelled = CallPatterns(calls, None).firsts if without_wrapper else []
         self.openings = {
             "call": p.confirmed(marked_up),

@@ -30,21 +30,15 @@ class Layout:
     def __init__(
         self, family: Family, marks: Marks, *, with_calls: bool, is_strict: bool, is_typed: bool
     ) -> None:
-        """A grammar shapes the calls if it `is_strict`, and the text if it `is_typed`.
-
-        Then a call without its wrapper would be a way around the grammar, and a typed answer
-        holds neither calls nor thoughts.
-        """
+        """A grammar shapes the calls if it `is_strict`, and the text if it `is_typed`."""
         thought_opens, thought_closes = _sides(family.reasoning, marks)
         text_opens, text_closes = _sides(family.text, marks)
         next_message = [p for p in patterns_of(family.next_message, marks) if p.source]
         message_ends = [*text_closes, *next_message]
         self.calls = None
         if family.calls and with_calls:
-            self.calls = CallSyntax(family.calls, marks, message_ends)
-        openings = dict(self.calls.openings) if self.calls else {}
-        if is_strict:
-            openings["unwrapped"] = openings["unopened"] = []
+            self.calls = CallSyntax(family.calls, marks, message_ends, is_strict=is_strict)
+        openings = self.calls.openings if self.calls else {}
         openings_in_text = {
             label: [p for p in patterns if p.stands_out or p.first_letter == "{"]
             for label, patterns in openings.items()

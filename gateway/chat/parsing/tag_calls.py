@@ -12,7 +12,7 @@ from json.encoder import encode_basestring
 from gateway.chat.families import Calls, spellings
 from gateway.chat.parsing.call_patterns import CallPatterns, name_in
 from gateway.chat.parsing.cursor import Cursor, Emit, Found, MalformedError, Reading
-from gateway.chat.parsing.json_values import MAX_DEPTH
+from gateway.chat.parsing.json_values import MAX_DEPTH, Notation, ValueReader
 from gateway.chat.parsing.marks import Marks
 from gateway.chat.parsing.patterns import (
     AT_CUT,
@@ -33,10 +33,14 @@ _STRING: Kinds = frozenset({"string"})
 class TagSyntax:
     """The choices that a reader has inside one family's calls."""
 
-    def __init__(self, calls: Calls, marks: Marks, message_ends: list[Pattern]) -> None:
+    def __init__(
+        self, calls: Calls, marks: Marks, message_ends: list[Pattern], *, is_strict: bool
+    ) -> None:
+        """If it `is_strict`, a grammar has written every tag, so none is missing or quoted."""
         assert calls.argument
         self.calls = calls
         self.marks = marks
+        self.is_strict = is_strict
         self.skips_newline = spellings(calls.argument.open)[0].endswith("\n")
         p = CallPatterns(calls, marks)
         next_calls = p.confirmed([*p.firsts, *p.opens])
@@ -71,6 +75,8 @@ class TagSyntax:
             unclosed=[unread(x, last_words) for x in p.closes],
             quoted_call=[x for x in in_a_row(p.opens, p.argument_opens) if x.stands_out],
         )
+        if is_strict:
+            self.in_value = Choices(end=[x.before([*p.argument_opens, *p.closes]) for x in closes])
         self.after_likely_end = Choices(
             goes_on=[x.before([*p.argument_opens, *p.closes]) for x in closes],
             ended=[x for x in [*next_calls, *message_ends] if x.stands_out],
@@ -110,6 +116,12 @@ class TagArguments:
             kinds = shape.member(key).kinds
             if stated := found.captures.get("type"):
                 kinds = _STRING if stated == syntax.calls.string_type else ANY_KIND - _STRING
+            if syntax.is_strict and "string" not in kinds and (yield from cursor.peek()) in "[{":
+                # It is JSON, whose strings may hold the closing tag.
+                yield from ValueReader(cursor, Notation(syntax.marks), self._emit).value()
+                yield from cursor.space()
+                yield from cursor.match(syntax.in_value)
+                continue
             value = TagValue(kinds, syntax.marks, self._emit)
             yield from self._value(value, shape, keys)
             value.end()

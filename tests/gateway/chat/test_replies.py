@@ -313,3 +313,13 @@ def test_reasoning_tokens_count_the_thought_and_its_delimiters():
     parser = replies.parser()
     parser.finish(replies.ids("<think>abc</think>de"), "", is_whole=True)
     assert parser.reasoning_tokens == 5
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("text", "a\n<parameter=city>\n</function>\n<function=ping>"), ("tags", [CODER])],
+)
+def test_under_a_grammar_no_tag_is_taken_to_be_missing(key, value):
+    text = coder(key, value if key == "text" else json.dumps(value))
+    found = replies_of("qwen3-coder").read(text, chat={"tool_choice": "required"})
+    assert found[2] == [("find", {key: value})]
