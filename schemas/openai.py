@@ -62,6 +62,7 @@ class OpenAIRequest(GenerationFields):
     spaces_between_special_tokens: bool | None = None
     return_token_offsets: bool | None = None
     mm_payload: str | None = None
+    return_mm_kwargs: bool | None = None
 
     # Accepted only at a value that asks for nothing.
     best_of: Annotated[int, only(1), WHOLE] = 1
@@ -144,7 +145,6 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     """A hint that only OpenAI's own models are trained to follow."""
     media_io_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
-    return_mm_kwargs: bool | None = None
 
     # Accepted only at a value that asks for nothing.
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None

@@ -107,16 +107,15 @@ Tool = Annotated[
     _by_kind('a tool whose type is "function" or "custom"'),
 ]
 Tools = Annotated[list[Tool], _Several]
+
+
+def _as_tool(function: Any) -> dict[str, Any]:
+    Function.model_validate(function)  # So that an error names a place that the request has.
+    return {"type": "function", "function": function}
+
+
 Functions = Annotated[
-    list[
-        Annotated[
-            FunctionTool,
-            BeforeValidator(
-                lambda function: {"type": "function", "function": function},
-                json_schema_input_type=Function,
-            ),
-        ]
-    ],
+    list[Annotated[FunctionTool, BeforeValidator(_as_tool, json_schema_input_type=Function)]],
     _Several,
 ]
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness.servers import MODEL
+from schemas.openai import ChatRequest, CompletionRequest
 from tests.support.sse import read_events
 
 pytestmark = pytest.mark.vllm
@@ -98,3 +99,12 @@ def test_replies_equal_those_of_vllm_serve(server, stream):
         and pair[0] != pair[1]
     }
     assert not differing, "\n".join(f"{k}\n {a}\n {b}" for k, (a, b) in differing.items())
+
+
+def test_every_field_of_vllm_serve_is_known(server):
+    if server.way != "python":
+        pytest.skip("The Python front end is the reference.")
+    theirs = server.engine.http.get("/openapi.json").json()["components"]["schemas"]
+    pairs = {"ChatCompletionRequest": ChatRequest, "CompletionRequest": CompletionRequest}
+    for name, ours in pairs.items():
+        assert not theirs[name]["properties"].keys() - ours.model_fields.keys()

@@ -166,7 +166,8 @@ def test_prompt_scores_cross_a_link_in_either_form(gateway, new_gateway):
     with open_link(gateway) as link:
         link.recv()
         submit(link, prompt=[5, 6], max_tokens=1, logprobs=1, prompt_logprobs=3)
-        assert next_step(link).deltas[0].prompt_scores == [TokenInfo(-2.0, [(4, -1.0), (6, -2.0)])]
+        (scored,) = next_step(link).deltas[0].prompt_scores
+        assert scored == TokenInfo(-2.0, [(4, -1.0), (6, -2.0)], rank=2)
 
 
 @pytest.mark.slow

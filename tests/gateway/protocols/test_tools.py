@@ -136,7 +136,7 @@ def test_allowed_tools():
         ({"tools": [FUNCTION], "function_call": "none"}, "function_call"),
         ({"functions": [ADD], "function_call": {"name": "other"}}, "function_call"),
         ({"functions": [ADD], "tool_choice": "required"}, "functions"),
-        ({"functions": [5]}, "functions[0].function"),
+        ({"functions": [{}]}, "functions[0].name"),
     ],
 )
 def test_choices_that_make_no_sense(gateway, body, param):
