@@ -9,8 +9,10 @@ from pathlib import Path
 from detok import Tokenizer
 from gateway.chat.families import Family, named_family
 from gateway.chat.forced_calls import forced_call_grammar
-from gateway.chat.messages import ChatInput, grammar_while_thinking
+from gateway.chat.grammars.replies import ReplyGrammars
+from gateway.chat.messages import ChatInput, NamedTool, grammar_while_thinking
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
+from gateway.chat.parsing.family_format import FamilyFormat
 from gateway.chat.parsing.forced import PlainJsonCalls
 from gateway.chat.parsing.plain import PLAIN_PARSING
 from gateway.chat.proof import Proof, make_reply_format
@@ -18,7 +20,7 @@ from gateway.chat.rendering.base import Prompt, Renderer, RendererSetup
 from gateway.chat.rendering.jinja import JinjaRenderer
 from gateway.chat.samples import Samples
 from gateway.engines.base import Grammar
-from gateway.errors import BadRequestError, StartupError
+from gateway.errors import BadRequestError, StartupError, quoted
 from gateway.files import read_text
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,11 @@ _UNREADABLE_REASONING = (
 _UNREADABLE_CALLS = (
     "This model's tool calls cannot be parsed. Force a call with tool_choice, "
     "or start the server with --reply-format."
+)
+_UNKNOWN_MARKUP = (
+    "No grammar can be made from this model's response template, so strict tools, allowed_tools "
+    "and tools with response_format cannot be enforced. Force a call with tool_choice, or start "
+    "the server with --reply-format and the name of a family."
 )
 
 
@@ -58,6 +65,7 @@ class Dialect:
             RendererSetup(tokenizer, templates, self.family, self.reply_format.markers)
         )
         self._reads_replies = chosen is not None
+        self._grammars = ReplyGrammars(self.family, tokenizer)
         self._plain_json_calls = PlainJsonCalls(tokenizer)
         if not self._reads_replies:
             log.warning(_UNREADABLE_REASONING)
@@ -80,30 +88,45 @@ class Dialect:
                 f"The chat template is not usable; see --chat-template. {error}"
             ) from None
 
-    def grammar(self, chat: ChatInput) -> Grammar | None:
-        """What the engine must enforce. Raises for a use of tools that cannot be honoured."""
+    def check(self, chat: ChatInput) -> None:
+        """Raises for a chat that cannot be honoured, whatever its prompt."""
         if not self._reads_replies:
             raise BadRequestError(_UNREADABLE_REASONING, "messages")
-        if chat.forces_call:
-            return forced_call_grammar(chat)
+        if chat.forces_call and not chat.callable_tools:
+            message = "tool_choice asks for a call, but there are no tools."
+            if chat.tools and isinstance(chat.tool_choice, NamedTool):
+                message = f"tools has no function named {quoted(chat.tool_choice.name)}."
+            raise BadRequestError(message, "tool_choice")
         if chat.may_call and not self.reply_format.parses_calls:
             raise BadRequestError(_UNREADABLE_CALLS, "tools")
-        if chat.may_call and chat.answer_grammar:
-            raise BadRequestError(
-                'response_format would rule out every tool call. Set tool_choice to "none".',
-                "response_format",
-            )
-        return chat.answer_grammar
+        needs_markup = chat.may_call and (chat.answer_grammar or chat.constrains_calls)
+        if needs_markup and self._markup_for(chat) is None:
+            raise BadRequestError(_UNKNOWN_MARKUP, "tools")
+
+    def grammar(self, chat: ChatInput, prompt: Prompt) -> Grammar | None:
+        """What the engine must enforce, for a chat that has passed `check`."""
+        if not (chat.answer_grammar or chat.constrains_calls):
+            return None
+        if markup := self._markup_for(chat):
+            return self._grammars.grammar(chat, markup.place_after(chat, prompt), prompt.ending)
+        return forced_call_grammar(chat) if chat.forces_call else chat.answer_grammar
 
     def plan_parsing(self, chat: ChatInput, prompt: Prompt, options: TextOptions) -> ParsingPlan:
         """How the reply to `prompt` is parsed."""
-        if not chat.is_constrained:
+        if not chat.is_constrained or self._markup_for(chat):
             return self.reply_format.plan_parsing(chat, prompt, options)
         if self.reply_format.opens_reasoning(chat, prompt):
             raise grammar_while_thinking()
         if not chat.forces_call:
             return PLAIN_PARSING
         return self._plain_json_calls.plan_parsing(chat, prompt, options)
+
+    def _markup_for(self, chat: ChatInput) -> FamilyFormat | None:
+        """The reply format, if a grammar for this chat can be written in it."""
+        is_lacking = chat.forces_call and self.family.calls is None
+        if isinstance(self.reply_format, FamilyFormat) and not is_lacking:
+            return self.reply_format
+        return None
 
 
 def _prove(tokenizer: Tokenizer, templates: dict[str, str]) -> tuple[str, Family] | None:

@@ -139,8 +139,21 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
         return self.tool_choice == "auto" and bool(self.tools)
 
     @property
+    def callable_tools(self) -> list[Tool]:
+        """Those that the reply may call, if it may call any."""
+        choice = self.tool_choice
+        names = {choice.name} if isinstance(choice, NamedTool) else self.allowed_tools
+        return [tool for tool in self.tools if names is None or tool.name in names]
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Whether it takes a grammar to keep the calls as the request wants them."""
+        is_limited = self.allowed_tools is not None or any(tool.is_strict for tool in self.tools)
+        return self.forces_call or (self.may_call and is_limited)
+
+    @property
     def is_constrained(self) -> bool:
-        """Whether a grammar shapes the reply from its first token."""
+        """Whether the reply must be calls or a typed answer, and cannot be free text."""
         return self.forces_call or self.answer_grammar is not None
 
     def check_arguments(self) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import llguidance
 import llguidance.hf
 import torch
 import transformers
@@ -26,6 +25,7 @@ from gateway.engines.base import (
     PackedScores,
     Sampling,
 )
+from gateway.engines.local_grammars import GrammarError, LocalGrammar
 from gateway.engines.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,10 @@ class _Sampler:
             self._random.seed()
         else:
             self._random.manual_seed(sampling.seed)
-        self._grammar = _grammar(sampling, weights)
+        self._grammar = None
+        if grammar := sampling.structured_outputs:
+            vocabulary = weights.grammar_vocabulary
+            self._grammar = LocalGrammar(grammar, vocabulary, sampling.stop_token_ids)
         self.grammar_has_ended = False
 
         self._penalties = transformers.LogitsProcessorList()
@@ -164,9 +167,7 @@ class _Sampler:
         sampling = self._sampling
         scores = logits[None].clone()
         if self._grammar:
-            allowed = torch.frombuffer(
-                bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8
-            )
+            allowed = torch.frombuffer(self._grammar.allowed(), dtype=torch.uint8)
             scores[0, allowed == 0] = -torch.inf
         if kept := sampling.allowed_token_ids:
             scores, unmasked = torch.full_like(scores, -torch.inf), scores
@@ -190,30 +191,8 @@ class _Sampler:
         self._ids = torch.cat([self._ids, chosen], dim=1)
         token_id = int(chosen)
         if self._grammar:
-            self.grammar_has_ended = self._grammar.is_stopped()
-            if not self.grammar_has_ended and not self._grammar.consume_token(token_id):
-                raise RefusedError(f"The grammar failed: {self._grammar.get_error()}")
+            self.grammar_has_ended = self._grammar.ends_with(token_id)
         return token_id
-
-
-def _grammar(sampling: Sampling, weights: LocalModel) -> Any:
-    if not sampling.structured_outputs:
-        return None
-    if weights.grammar_vocabulary is None:
-        raise RefusedError("The local engine cannot enforce a grammar with this tokenizer.")
-    schema = sampling.structured_outputs.get("json", '{"type": "object"}')
-    try:
-        # Free white space lets a small model write nothing else until max_tokens.
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(
-            schema,
-            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    except ValueError as error:
-        raise RefusedError(f"The JSON schema cannot be enforced: {error}") from None
-    matcher = llguidance.LLMatcher(weights.grammar_vocabulary, grammar, log_level=0)
-    if matcher.is_error():
-        raise RefusedError(f"The JSON schema cannot be enforced: {matcher.get_error()[:300]}")
-    return matcher
 
 
 class LocalEngine(Engine):
@@ -262,7 +241,7 @@ class LocalEngine(Engine):
 def _step(request_id: str, steps: Iterator[Delta | None]) -> Delta | None:
     try:
         return next(steps)
-    except RefusedError as error:
+    except (RefusedError, GrammarError) as error:
         failure = Failure(Fault.REFUSED, str(error))
     except Exception:
         log.exception("The local engine failed a request.")

@@ -98,6 +98,7 @@ class Choice:
             job.affinity,
             runtime.max_moves,
             generation.broken,
+            tokenizer,
         )
         self._counters = runtime.counters
         self._wait_histogram = runtime.counters.first_token

@@ -3,7 +3,8 @@
 Before its first id a request is simply sent elsewhere. After that it is moved: its prompt plus its
 output become the new prompt. A request with sampler state that this would lose is replayed from the
 start instead, if it is sure to repeat itself, and the ids already sent are checked and skipped.
-`resume_from` is a move whose first engine belonged to another request.
+A structural tag is state only inside constrained text. Elsewhere the request moves with what is
+left of the tag. `resume_from` is a move whose first engine belonged to another request.
 """
 
 from __future__ import annotations
@@ -14,7 +15,19 @@ from array import array
 
 from msgspec.structs import replace
 
-from gateway.engines.base import Delta, Engine, EngineRequest, Failure, Fault, Listener, Sampling
+from detok import Tokenizer
+from gateway.engines.base import (
+    Delta,
+    Engine,
+    EngineRequest,
+    Failure,
+    Fault,
+    Grammar,
+    Listener,
+    Sampling,
+)
+from gateway.engines.tags.refusals import explained
+from gateway.engines.tags.remainder import remainder
 from gateway.errors import BadRequestError, EngineFailedError, UnavailableError, no_engine
 from gateway.scheduling.pool import Pool
 
@@ -50,6 +63,8 @@ class FailoverRequest:
         "_output",
         "_pool",
         "_request",
+        "_rest_of_grammar",
+        "_tokenizer",
         "_tried",
         "_weights",
         "to_replay",
@@ -63,6 +78,7 @@ class FailoverRequest:
         affinity: str | None,
         max_moves: int,
         broken: set[Engine],
+        tokenizer: Tokenizer,
     ) -> None:
         self._pool = pool
         self._request = request
@@ -80,6 +96,9 @@ class FailoverRequest:
         """The version of the weights that made the output so far, once an engine has failed."""
         self._length_at_last_break: int | None = None
         """How long the output was when an engine last broke."""
+        self._tokenizer = tokenizer
+        self._rest_of_grammar: tuple[int, Grammar | None] = 0, None
+        """For an output of this length. A stalled stream asks for it every second."""
         self.to_replay = 0
         """How many ids the present engine has yet to repeat before it gives a new one."""
 
@@ -95,7 +114,8 @@ class FailoverRequest:
     def recover(self, failure: Failure, listener: Listener) -> str:
         """Go on with another engine and say how, or raise the error that ends the stream."""
         if failure.fault is Fault.REFUSED:
-            raise BadRequestError(failure.message, code="engine_refused")
+            message = explained(failure.message, self._request.sampling.structured_outputs)
+            raise BadRequestError(message, code="engine_refused")
         if failure.fault is Fault.LOCAL:  # Any other engine would be as far out of reach.
             raise UnavailableError("overloaded", failure.message)
         assert self._engine is not None
@@ -154,7 +174,7 @@ class FailoverRequest:
         """Why the request cannot go on with one of `engines`, or None if it can."""
         sampling = self._request.sampling
         repeats_itself = sampling.temperature == 0 or sampling.seed is not None
-        if self._output and not repeats_itself and (state := why_it_cannot_move(sampling)):
+        if self._output and not repeats_itself and (state := self._lost_state()):
             return f"The stream cannot go on elsewhere, as that would restart {state}."
         if not engines:
             return "No other engine can take it."
@@ -165,6 +185,19 @@ class FailoverRequest:
             return "The request has seen too many engines fail to be tried again."
         return None
 
+    def _lost_state(self) -> str | None:
+        """As `why_it_cannot_move`, for the place that the output has reached."""
+        sampling, output = self._request.sampling, self._output
+        grammar = sampling.structured_outputs
+        if not grammar:
+            return why_it_cannot_move(sampling)
+        if state := why_it_cannot_move(replace(sampling, structured_outputs=None)):
+            return state
+        if self._rest_of_grammar[0] != len(output):
+            rest = remainder(grammar, output, self._tokenizer.token_bytes)
+            self._rest_of_grammar = len(output), rest
+        return None if self._rest_of_grammar[1] else why_it_cannot_move(sampling)
+
     def _submit(self, engines: list[Engine], listener: Listener) -> None:
         request, output = self._request, self._output
         self._id, self._length_at_submit = new_request_id(), len(output)
@@ -173,9 +206,10 @@ class FailoverRequest:
         request = replace(request, id=self._id)
         if output:
             request.sampling = sampling = replace(request.sampling, prompt_logprobs=None)
-            if why_it_cannot_move(sampling):
+            if self._lost_state():
                 self.to_replay = len(output)
             else:
+                sampling.structured_outputs = self._rest_of_grammar[1]
                 request.prompt = request.prompt + output.tolist()
                 sampling.max_tokens -= len(output)
                 sampling.min_tokens = max(0, sampling.min_tokens - len(output))

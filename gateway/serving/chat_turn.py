@@ -16,13 +16,12 @@ from gateway.chat.parsing.base import ParsingPlan, TextOptions
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversation import Conversation
 from gateway.conversations.recorder import Recorder
-from gateway.engines.base import Grammar
 from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
 from gateway.serving.models import ServedModel
-from gateway.threads import run_sized
+from gateway.threads import ON_LOOP_BYTES, run_sized
 
 _CANNOT_TRUNCATE = (
     "The prompt is longer than truncate_prompt_tokens, and a conversation keeps every id of its "
@@ -56,7 +55,7 @@ async def run_chat_turn(
     chat, options, dialect = turn.chat, turn.options, model.require_dialect()
     adapter = model.planner.adapter_for(options.model)
 
-    def check() -> Grammar | None:
+    def check() -> None:
         # Only replies are left out of this sum, as templates cut the reasoning out of those.
         letters = sum(len(m.text) for m in chat.messages if m.role != "assistant")
         if options.truncation is None:
@@ -64,16 +63,18 @@ async def run_chat_turn(
         chat.check_arguments()
         if conversation is not None:  # Before the store is read, and as a turn may render nothing.
             dialect.renderer.check(chat)
-        return dialect.grammar(chat)
+        dialect.check(chat)
+
+    def check_and_render() -> Prompt:
+        check()
+        return dialect.renderer.render(chat)
 
     stored = None
     with model.planner.refusing_long_text("messages"):
         if conversation is None:
-            grammar, prompt = await run_sized(
-                caller.work_size, lambda: (check(), dialect.renderer.render(chat))
-            )
+            prompt = await run_sized(caller.work_size, check_and_render)
         else:
-            grammar = await run_sized(caller.work_size, check)
+            await run_sized(caller.work_size, check)
             stored = await conversation.open_turn(dialect, chat, adapter, options.n)
             prompt, stored.recorder.as_sent_back = stored.prompt, turn.as_sent_back
             options = replace(
@@ -87,6 +88,11 @@ async def run_chat_turn(
                 raise BadRequestError(_CANNOT_TRUNCATE, "truncate_prompt_tokens")
             prompt = await run_sized(len(ids), lambda: Prompt.of_ids(ids, model.tokenizer, chat))
 
+    grammar = None
+    if chat.answer_grammar or chat.constrains_calls:
+        # Never on the loop, as references can make a short schema stand for a long one.
+        size = max(caller.work_size, ON_LOOP_BYTES + 1)
+        grammar = await run_sized(size, lambda: dialect.grammar(chat, prompt))
     text_options = TextOptions(
         is_streamed=turn.stream,
         skip_special_tokens=options.skip_special_tokens,

@@ -7,7 +7,8 @@ import pydantic
 import pytest
 
 from harness.servers import MODEL, standin, tokenwire, vllm_serve
-from tests.support.sse import generate
+from tests.support.sse import generate, refusal
+from tests.support.tagged_chats import check_structural_tags
 
 pytestmark = pytest.mark.vllm
 
@@ -195,3 +196,17 @@ def test_a_grammar_masks_every_choice_and_a_forced_call(real):
     tools = [openai.pydantic_function_tool(Answer)]
     message = sdk.chat.completions.create(**ask, tools=tools, tool_choice=forced).choices[0].message
     Answer(**json.loads(message.tool_calls[0].function.arguments))
+
+
+def test_structural_tags(real):
+    check_structural_tags(real)
+
+
+def test_a_tag_that_xgrammar_cannot_read_is_refused_with_the_cause(real, request):
+    parameters = {"properties": {"a": {"type": "string", "pattern": "(?<=a)b"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    response = real.http.post("/v1/chat/completions", json=body | {"tool_choice": "required"})
+    message = refusal(response).message
+    is_ours = request.node.callspec.params["real"] in ("in process", "link")
+    assert ("Lookbehind" if is_ours else "a pattern") in message

@@ -39,6 +39,10 @@ class CaseGateways(ExitStack):
         answer.prompt = tokenizer.decode(engine.last.prompt, skip_special_tokens=False)
         return answer
 
+    def last_request(self, case):
+        """What the engine for this case was last asked."""
+        return self._gateways[case.folder, case.template].engines[0].last
+
 
 def script(token_ids, request, sizes):
     """As an engine does, this ends at the first stop id. A reply with none was cut short."""

@@ -71,6 +71,10 @@ class Calls(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """The `{type}` of a string. Where the markup has no type, the tool's schema gives it."""
     escapes_names: bool = False
     """Names and keys have `&amp;` and `&quot;`, as attributes do in XML."""
+    other_type: str = ""
+    """The `{type}` that a grammar writes for any other value, if not its name in JSON Schema."""
+    sorts_keys: bool = False
+    """The template sorts the arguments. A grammar takes that order as well as the schema's."""
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -92,6 +96,12 @@ class Family(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """Tokens with which the model may end a turn, in place of the one that the template writes."""
     hands_over: list[str] = []
     """Tokens with which the model stops for a tool's result, and leaves its turn open."""
+    last_words: str = ""
+    """Markup that a grammar allows after the text or the calls, just before the turn ends."""
+    grammar_takes: dict[str, list[str]] = {}
+    """Further spellings that a grammar allows, each of which the parser must take. The keys are
+    `reasoning.open`, `text.open`, `wrapper.open`, `open`, `argument.open`, `true`, `false`, `null`.
+    """
 
     def delimiters(self) -> list[str]:
         """Every spelling of every one."""

@@ -13,6 +13,7 @@ import numpy
 from msgspec.structs import replace
 
 from gateway.engines.base import EngineRequest, Failure, Fault
+from gateway.engines.tags.refusals import with_first_cause
 from gateway.engines.vllm.core import Core
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class RequestConverter:
                 trace_headers=traceparent and {"traceparent": traceparent},
             )
         except self._refusals as error:
-            return Failure(Fault.REFUSED, str(error))
+            return Failure(Fault.REFUSED, with_first_cause(error))
         except Exception:
             log.exception("vLLM could not prepare a request.")
             return Failure(Fault.REFUSED, "vLLM could not prepare this request.")

@@ -12,6 +12,7 @@ import pytest
 from harness.servers import MODEL, QUIET, ROOT, eventually, tokenwire
 from tests.support.contract import EngineContract
 from tests.support.sse import generate, refusal
+from tests.support.tagged_chats import check_structural_tags
 
 
 class TestLocal(EngineContract):
@@ -108,6 +109,17 @@ class Answer(pydantic.BaseModel):
 
 class Weather(pydantic.BaseModel):
     answer: Answer
+
+
+@pytest.mark.slow
+def test_structural_tags(local):
+    check_structural_tags(local)
+
+
+@pytest.mark.parametrize("given", [{"regex": "a/[0-9]"}, {"grammar": 'root ::= "a/" [0-9]'}])
+def test_a_regex_or_a_grammar_is_enforced(local, given):
+    reply = generate(local, prompt="Hi", max_tokens=8, structured_outputs=given)
+    assert (reply.text[:2], len(reply.text), reply.ending) == ("a/", 3, ("stop", None))
 
 
 def test_grammars_are_enforced(local):

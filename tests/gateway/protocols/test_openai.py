@@ -182,11 +182,11 @@ def test_a_thought_that_the_prompt_opened(sdk, say):
     assert (message.reasoning_content, message.content) == ("hm", "up")
 
 
-def test_a_grammar_turns_thinking_off(sdk, say, engine, toy):
-    say('{"a": 3}')
-    assert sdk.chat.completions.parse(**HELLO, response_format=Add).choices[0].message.parsed.a == 3
-    assert toy.decode(engine.last.prompt).endswith("<think></think>")
-    assert json.loads(engine.last.sampling.structured_outputs["json"])["required"] == ["a"]
+def test_a_typed_answer_may_follow_a_thought(sdk, say, engine):
+    say('<think>hm</think>{"a": 3}')
+    message = sdk.chat.completions.parse(**HELLO, response_format=Add).choices[0].message
+    assert (message.reasoning, message.parsed.a) == ("hm", 3)
+    assert '"required":["a"]' in engine.last.sampling.structured_outputs["structural_tag"]
 
 
 def test_markers_in_messages_stay_text(sdk, engine, toy):
@@ -220,8 +220,6 @@ def test_markers_in_messages_stay_text(sdk, engine, toy):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
-        ({"reasoning_effort": "low", "response_format": {"type": "json_object"}}, "response_format"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ],
     ids=lambda value: str(value)[:30],

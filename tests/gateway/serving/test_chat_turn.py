@@ -34,19 +34,14 @@ def test_a_reply_that_is_cut_after_a_call_ends_for_its_length(answer, ids):
     assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "length")
 
 
-@pytest.mark.parametrize(
-    ("tool_choice", "text"),
-    [
-        (NAMED, '{"city": "Rome"}'),
-        ("required", '[{"name": "find", "arguments": {"city": "Rome"}}]'),
-    ],
-)
-def test_a_forced_call_whole_and_cut(answer, engine, ids, toy, tool_choice, text):
+@pytest.mark.parametrize("tool_choice", [NAMED, "required"])
+def test_a_forced_call_whole_and_cut(answer, engine, ids, toy, tool_choice):
+    text = '<tool_call>{"name": "find", "arguments": {"city": "Rome"}}</tool_call>'
     whole = answer(text, tool_choice=tool_choice)
     (call,) = whole["message"]["tool_calls"]
     assert call["function"] == {"name": "find", "arguments": '{"city": "Rome"}'}
     assert whole["finish_reason"] == "tool_calls"
-    assert "city" in engine.last.sampling.structured_outputs["json"]
+    assert "city" in engine.last.sampling.structured_outputs["structural_tag"]
 
     cut = answer(text, tool_choice=tool_choice, max_tokens=5)
     assert (cut["message"]["content"], cut["finish_reason"]) == (

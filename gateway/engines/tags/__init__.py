@@ -1,0 +1,1 @@
+"""Structural tags: xgrammar's grammars, written as JSON. Nothing here needs xgrammar itself."""
