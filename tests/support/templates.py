@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from tests.support.chats import make_dialect
 from tests.support.stand_ins import family_tokenizer, stand_in
 
 _FAMILIES = {
@@ -37,6 +38,11 @@ _OTHERS = {
 }
 _NAMES = [*_FAMILIES, *(f"{f}/{n}" for f, names in _FAMILIES.items() for n in names), *_OTHERS]
 TEMPLATES = [pytest.param(name, marks=pytest.mark.shared) for name in _NAMES]
+
+
+@cache
+def dialect_of(data, name):
+    return make_dialect(*load_template(data, name))
 
 
 def load_template(data, name):

@@ -6,6 +6,7 @@ The form is that of Hermes, which more open models have seen than any other.
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
 from itertools import groupby
 
@@ -13,16 +14,16 @@ from gateway.chat.rendering.entries import SYSTEM_ROLES, Call, Entry
 from gateway.chat.rendering.template import Json
 
 TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
-EXAMPLE = Call("example01", "function_name", {"argument_name": "value"})
+EXAMPLE = Call("example01", "function_name", {"argument_name": "..."})
 
 
 def with_description(entries: list[Entry], tools: list[Json], example: str) -> list[Entry]:
     """The history with the tools in its system message. `example` is `EXAMPLE` as it is written."""
-    listing = "\n".join([_json(tool.get("function", tool)) for tool in tools])
+    listing = "\n".join([_json(tool["function"]) for tool in tools])
     description = (
-        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call a function, write its name and arguments in exactly this form:\n{example}\n"
-        "Then wait for its result. If you need no function, answer as usual."
+        f"You can call these functions:\n{listing}\n\nIf you need none, answer as usual. "
+        "To call one, reply with only its name and arguments, in this form:\n"
+        + _with_real_names(example, tools)
     )
     if not entries or entries[0].role not in SYSTEM_ROLES:
         return [Entry("system", description), *entries]
@@ -46,6 +47,20 @@ def call_as_text(call: Call) -> str:
     arguments = call.arguments
     written = _defused(arguments) if isinstance(arguments, str) else _json(arguments)
     return f'<tool_call>\n{{"name": {_json(call.name)}, "arguments": {written}}}\n</tool_call>'
+
+
+def _with_real_names(example: str, tools: list[Json]) -> str:
+    """Those of the first tool that takes a string. A small model would copy made-up ones."""
+    for tool in tools:
+        properties = (tool["function"].get("parameters") or {}).get("properties")
+        for key, schema in properties.items() if isinstance(properties, dict) else ():
+            if isinstance(schema, dict) and schema.get("type") == "string":
+                return _renamed(example, function_name=tool["function"]["name"], argument_name=key)
+    return example
+
+
+def _renamed(text: str, **names: str) -> str:
+    return re.sub("|".join(names), lambda old: _json(names[old[0]])[1:-1], text)
 
 
 def _without_calls(entry: Entry) -> Entry:

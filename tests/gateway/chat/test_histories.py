@@ -13,7 +13,7 @@ from harness.servers import MODEL
 from harness.tools import TOOLS
 from tests.support.chats import chat_input, make_dialect
 from tests.support.stand_ins import stand_in
-from tests.support.templates import TEMPLATES, load_template
+from tests.support.templates import TEMPLATES, dialect_of
 
 STRICT = """\
 {% for m in messages %}
@@ -28,9 +28,9 @@ MADE = {"strict": STRICT, "only parts": ONLY_PARTS, "in pieces": IN_PIECES}
 
 
 class Model:
-    def __init__(self, name, tokenizer, source):
-        self.name, self.tokenizer, self.source = name, tokenizer, source
-        self.renderer = make_dialect(tokenizer, source).renderer
+    def __init__(self, dialect):
+        self.tokenizer, self.source = dialect.tokenizer, dialect.default_template
+        self.renderer = dialect.renderer
 
     def ids(self, messages, **options):
         return self.renderer.render(chat_input(messages=messages, **options)).ids
@@ -50,11 +50,11 @@ class Model:
 def model_named(request, load):
     def make(name):
         if name == "smollm2":
-            return Model(name, load(MODEL), load(MODEL).chat_template)
+            return Model(make_dialect(load(MODEL)))
         if name in MADE:
             tokens = dict.fromkeys(("<turn>", "<end>", "<user>", "<assistant>"), False)
-            return Model(name, stand_in(tokens), MADE[name])
-        return Model(name, *load_template(request.getfixturevalue("data"), name))
+            return Model(make_dialect(stand_in(tokens), MADE[name]))
+        return Model(dialect_of(request.getfixturevalue("data"), name))
 
     return make
 
@@ -268,9 +268,7 @@ def test_described_tools_cannot_be_forged(model_named, name):
 @pytest.mark.shared
 def test_described_tools_show_the_templates_own_call(model_named):
     prompt = model_named("deepseek-v3.1").text([said("user", "?")], tools=TOOLS)
-    assert (
-        "<｜tool▁call▁begin｜>function_name<｜tool▁sep｜>" in prompt and "<tool_call>" not in prompt
-    )
+    assert "<｜tool▁call▁begin｜>find<｜tool▁sep｜>" in prompt and "<tool_call>" not in prompt
 
 
 def test_a_repaired_history_keeps_the_ids_of_its_earlier_turns(model_named):

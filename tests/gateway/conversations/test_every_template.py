@@ -9,7 +9,7 @@ from harness.servers import MODEL
 from tests.gateway.conversations.client import Client, user
 from tests.support.chats import chat_input, make_dialect
 from tests.support.memory_gateway import MemoryGateway
-from tests.support.templates import TEMPLATES, load_template
+from tests.support.templates import TEMPLATES, dialect_of
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "find", "parameters": PARAMETERS}}]
@@ -90,17 +90,20 @@ def results(reply):
     ]
 
 
+def serve(dialect, folder):
+    (path := folder / "template.jinja").write_text(dialect.default_template)
+    return MemoryGateway(dialect.tokenizer, chat_template=path)
+
+
 @pytest.fixture(scope="module", params=["smollm2", *TEMPLATES])
 def served(request, tmp_path_factory, load):
     name = request.param
     if name == "smollm2":
-        tokenizer, source = load(MODEL), load(MODEL).chat_template
+        dialect = make_dialect(load(MODEL))
     else:
-        tokenizer, source = load_template(request.getfixturevalue("data"), name)
-    path = tmp_path_factory.mktemp("template") / "template.jinja"
-    path.write_text(source)
-    with MemoryGateway(tokenizer, chat_template=path) as gateway:
-        yield name, gateway, make_dialect(tokenizer, source)
+        dialect = dialect_of(request.getfixturevalue("data"), name)
+    with serve(dialect, tmp_path_factory.mktemp("template")) as gateway:
+        yield name, gateway, dialect
 
 
 def test_plain_turns_and_a_cut_reply(served):
@@ -139,10 +142,9 @@ def test_a_later_system_message_stays_in_its_place(served, role):
 
 @pytest.mark.shared
 def test_a_new_date_in_the_prompt_does_not_branch(data, tmp_path, monkeypatch):
-    tokenizer, source = load_template(data, "gpt-oss")
-    (path := tmp_path / "template.jinja").write_text(source)
-    with MemoryGateway(tokenizer, chat_template=path) as gateway:
-        talk = Talk(gateway, make_dialect(tokenizer, source))
+    dialect = dialect_of(data, "gpt-oss")
+    with serve(dialect, tmp_path) as gateway:
+        talk = Talk(gateway, dialect)
         talk.check([user("One")], ANSWER)
         later = type("Later", (), {"now": staticmethod(lambda: datetime(2099, 1, 1))})
         monkeypatch.setattr(chat_template_utils, "datetime", later)
@@ -153,7 +155,7 @@ def test_a_new_date_in_the_prompt_does_not_branch(data, tmp_path, monkeypatch):
 
 @pytest.mark.shared
 def test_results_name_their_own_call_where_the_template_takes_one_call(data):
-    dialect = make_dialect(*load_template(data, "gpt-oss"))
+    dialect = dialect_of(data, "gpt-oss")
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
     reply = {"role": "assistant", "tool_calls": calls}
     chat = chat_input(messages=[user("?"), reply, *results(reply)[::-1]])
