@@ -5,7 +5,7 @@ The tests and `benchmarks/families.py` share this, so that a published score mea
 
 import json
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import cycle
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Case:
     expect: dict
     collected_only: bool = False
 
-    @property
+    @cached_property
     def reply_ids(self):
         return tokenizer_of(self.folder).encode(self.reply, add_special_tokens=False)
 
