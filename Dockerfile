@@ -12,9 +12,11 @@ EXPOSE 8080
 ENTRYPOINT ["tokenwire", "serve", "--engine", "vllm"]
 
 FROM ${PYTHON_IMAGE} AS build
+# "[encoders]" adds the packages for DeepSeek and Mistral models that ship no chat template.
+ARG EXTRAS=""
 COPY . /src
 RUN python3 -m venv /opt/tokenwire \
-    && /opt/tokenwire/bin/pip install --no-cache-dir --no-compile -c /src/constraints.txt /src \
+    && /opt/tokenwire/bin/pip install --no-cache-dir --no-compile -c /src/constraints.txt "/src${EXTRAS}" \
     && /opt/tokenwire/bin/pip uninstall --yes pip setuptools \
     # Networks need torch, so nothing here can import them.
     && find /opt/tokenwire/lib/*/site-packages/transformers/models -mindepth 2 \

@@ -8,7 +8,6 @@ import logging
 from functools import cache
 from types import SimpleNamespace
 
-from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.message_assembly import assemble_chat_message_fields
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
@@ -44,11 +43,7 @@ class VllmReply:
         self._parser, adjuster = new_parser(), new_parser()
         adjuster.set_prompt_token_ids(prompt_ids)
         self._request = adjuster.adjust_request(request=request)
-        sampling = SamplingParams(
-            skip_special_tokens=self._request.skip_special_tokens,
-            spaces_between_special_tokens=self._request.spaces_between_special_tokens,
-            include_stop_str_in_output=self._request.include_stop_str_in_output,
-        )
+        sampling = self._request.to_sampling_params(1 << 20, {})
         started = SimpleNamespace(
             request_id="", prompt_token_ids=prompt_ids, prompt_embeds=None, sampling_params=sampling
         )

@@ -19,9 +19,9 @@ from gateway.chat.proof import Proof, make_reply_format
 from gateway.chat.rendering.base import Prompt, Renderer, RendererSetup
 from gateway.chat.rendering.jinja import JinjaRenderer
 from gateway.chat.samples import Samples
+from gateway.chat.templates import choose_templates
 from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError, StartupError, quoted
-from gateway.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +80,8 @@ class Dialect:
     ) -> Dialect | None:
         """None if the model has no chat template."""
         try:
-            source = read_text(template_file) if template_file else tokenizer.chat_template
-            templates = source if isinstance(source, dict) else {"default": source or ""}
-            return cls(tokenizer, templates, reply_format) if templates.get("default") else None
+            templates = choose_templates(tokenizer, template_file)
+            return cls(tokenizer, templates, reply_format) if templates else None
         except (BadRequestError, ValueError) as error:
             raise StartupError(
                 f"The chat template is not usable; see --chat-template. {error}"

@@ -115,6 +115,8 @@ def load_turns(data):
 def _case_of_turn(folder, turn):
     assistant = turn["assistant"]
     calls = [call["function"] for call in assistant.get("tool_calls", ())]
+    # DeepSeek V3.1's template takes arguments only as text.
+    calls = [_parsed(call) if isinstance(call["arguments"], str) else call for call in calls]
     finish_reason = "tool_calls" if calls else "stop"
     request = {name: turn[name] for name in ("messages", "tools")}
     return Case(

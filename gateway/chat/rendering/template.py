@@ -1,4 +1,4 @@
-"""Runs a model's Jinja chat template as transformers does."""
+"""Runs a model's Jinja chat template as transformers does, or its makers' encoder."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from gateway.chat.templates import ENCODERS
 from gateway.errors import BadRequestError
 
 Json = dict[str, Any]
@@ -41,6 +42,14 @@ class ChatTemplate:
 
     def render(self, messages: list[Json], context: TemplateContext) -> str:
         try:
+            if encoder := ENCODERS.get(self._default):
+                return encoder(
+                    messages,
+                    tools=context.tools,
+                    add_generation_prompt=context.add_generation_prompt,
+                    continue_final_message=context.continue_final_message,
+                    variables=context.variables,
+                )
             (text,), _ = render_jinja_template(
                 [messages],
                 tools=context.tools or self._no_tools,
