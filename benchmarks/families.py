@@ -6,14 +6,15 @@ The cases are `chat-cases.jsonl` and each family's `turns.jsonl` in the outside 
 model wrote those replies. tokenwire is a whole gateway, given no option but the template. vLLM is
 given the parsers that it has for the model, and the same prompt and ids. A streamed case must be
 right under each batching of its ids. White space around content and reasoning is forgiven on both
-sides, as no API specifies it. Where a case expects no reasoning, vLLM also runs without its
-reasoning parser, and the better answer counts.
+sides, as no API specifies it. A wrong answer from vLLM is tried again with special tokens kept, as
+most tokens' flags in the data are assumed. If the case expects no reasoning, it is also tried
+without the reasoning parser. The best answer counts.
 """
 
 import argparse
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.load import table
@@ -95,11 +96,17 @@ def ask_vllm(case, prompt, sizes, *, stream):
     parsers = VLLM_PARSERS.get(pair) or VLLM_PARSERS.get(folder)
     if pair in UNFAIR_TO_VLLM or not parsers:
         raise ParserUnusableError(UNFAIR_TO_VLLM.get(pair, "it has no parser for the model"))
-    answer = ask_parsers(parsers, case, prompt, sizes, stream)
-    if faults(case.expect, answer, trim=True) and not case.expect.get("reasoning"):
-        plain = ask_parsers((parsers[0], None), case, prompt, sizes, stream)
-        return answer if faults(case.expect, plain, trim=True) else plain
-    return answer
+    with_specials = replace(case, request=case.request | {"skip_special_tokens": False})
+    setups = [(parsers, case), (parsers, with_specials)]
+    if not case.expect.get("reasoning"):
+        setups.append(((parsers[0], None), case))
+    wrong = []
+    for setup in setups:
+        answer = ask_parsers(*setup, prompt, sizes, stream)
+        if not faults(case.expect, answer, trim=True):
+            return answer
+        wrong.append(answer)
+    return wrong[0]
 
 
 def ask_parsers(parsers, case, prompt, sizes, stream):
