@@ -156,7 +156,7 @@ def test_a_template_that_moves_text_branches_and_says_why(rig, tools, outcome):
 @pytest.mark.parametrize("rig", ["gemma4"], indirect=True)
 def test_a_result_is_never_put_outside_a_turn(rig):
     create = rig.sdk().chat.completions.with_raw_response.create
-    rig.engine.script = rig.encode("{}<turn|>")
+    rig.engine.script = rig.encode(CALLS["gemma4"][0] + "<turn|>")
     messages = [{"role": "user", "content": "one"}]
     named = {"type": "function", "function": {"name": "find"}}
     reply = (
