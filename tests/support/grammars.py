@@ -121,7 +121,7 @@ class Xgrammar:
     def __init__(self, grammar, source, stop_ids):
         import xgrammar
 
-        compiler, self._size = self._compiler(source), len(source)
+        compiler, self._size = self._compiler(source)
         if "json" in grammar:
             compiled = compiler.compile_json_schema(grammar["json"])
         else:
@@ -135,7 +135,7 @@ class Xgrammar:
         import xgrammar
 
         info = xgrammar.TokenizerInfo.from_huggingface(source, vocab_size=len(source))
-        return xgrammar.GrammarCompiler(info, max_threads=1)
+        return xgrammar.GrammarCompiler(info, max_threads=1), info.vocab_size
 
     def allowed(self):
         self._matcher.fill_next_token_bitmask(self._mask)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from detok import Tokenizer
 from gateway.chat.families import Delimiter, Family, spellings
@@ -68,15 +69,17 @@ class Markup:
         Excluding tokens leaves their letters free, as the parser does. But that works only where
         every delimiter starts with a token, as one ordinary token may span text and delimiter.
         """
+        delimiters = [text for text in delimiters if text.strip()]
         if all(map(self.starts_with_token, delimiters)):
             return tokens_without(self._ids[self._pieces(text)[0]] for text in delimiters)
         return text_without(map(self.landmark, delimiters))
 
-    def text_until(self, delimiters: list[str]) -> Format:
-        """The same inside a thought or a value. Where it can, it excludes every marker."""
-        if all(map(self.starts_with_token, delimiters)):
+    def text_until(self, end: str, others: Sequence[str] = ()) -> Format:
+        """The same in a thought, a message or a value. Where it can, it excludes all markers."""
+        ends_with_token = self.starts_with_token(end) or not end.strip()
+        if ends_with_token and all(self._ids.keys() & self._pieces(text) for text in others):
             return tokens_without(self._ids.values())
-        return self.prose_until(delimiters)
+        return self.prose_until([end, *others])
 
     def one_token(self) -> Format:
         """Any that is no marker."""

@@ -104,7 +104,7 @@ class ReplyGrammars:
         if thought is None or start == "after thought":
             return GAP
         close = spellings(thought.close)[0].strip()
-        inside = self._markup.text_until([close, *self._call_openings()])
+        inside = self._markup.text_until(close, self._call_openings())
         rest = sequence(inside, self._markup.exact(close), GAP)
         if start == "in thought":
             return rest
@@ -147,7 +147,7 @@ class ReplyGrammars:
         assert family.text is not None
         exact, then = markup.exact, markup.exact(family.next_message)
         text_open, text_close = spellings(family.text.open)[0], spellings(family.text.close)[0]
-        free = markup.text_until([text_close])
+        free = markup.text_until(text_close, self._call_openings())
         ending = optional(exact(family.last_words)) if family.last_words else EMPTY
         is_open = start == "in text"
         opening = EMPTY if is_open else exact(text_open)
@@ -165,7 +165,7 @@ class ReplyGrammars:
         if family.reasoning is None or start in ("in text", "after thought"):
             return either(*lasts)
         close = spellings(family.reasoning.close)[0]
-        thought = sequence(markup.text_until([close]), exact(close), then)
+        thought = sequence(markup.text_until(close, self._call_openings()), exact(close), then)
         if start == "fresh":
             thought = optional(sequence(exact(spellings(family.reasoning.open)[0]), thought))
         return sequence(thought, either(*lasts))
@@ -182,7 +182,7 @@ class ReplyGrammars:
 
 
 def _ends_with(text: str, delimiter: str) -> bool:
-    return text.endswith(delimiter.strip())
+    return bool(delimiter.strip()) and text.endswith(delimiter.strip())
 
 
 def _answer(grammar: Grammar) -> tuple[Format, str | None]:

@@ -46,7 +46,7 @@ def bare_string(markup: Markup, schema: Schema, close: str, closing: Format) -> 
         banned = in_class(first_letter) if first_letter.isascii() else first_letter
         return sequence(letters(f"^{banned}", least, most), closing)
     start = [markup.one_token()] if least else []
-    return sequence(*start, markup.text_until([close]), closing)
+    return sequence(*start, markup.text_until(close), closing)
 
 
 def _unanchored(pattern: str) -> str:

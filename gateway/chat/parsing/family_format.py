@@ -42,10 +42,9 @@ class FamilyFormat:
 
     def plan_parsing(self, chat: ChatInput, prompt: Prompt, options: TextOptions) -> ParsingPlan:
         with_calls = chat.may_call or chat.forces_call
-        is_strict = chat.forces_call or chat.allowed_tools is not None
         layout = self._layout(
             with_calls=with_calls,
-            is_strict=is_strict or any(tool.is_strict for tool in chat.tools),
+            is_strict=chat.constrains_calls or chat.answer_grammar is not None,
             is_typed=chat.answer_grammar is not None,
         )
         if not layout.at_boundary:

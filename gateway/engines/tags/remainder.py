@@ -4,7 +4,7 @@ The output is followed through the tag, down every branch that fits. The first e
 it already, so JSON is only skipped and free text is only searched for its end. Where a branch ends
 inside JSON, a pattern or a grammar, the rest cannot be written as a tag.
 
-The cost is about 0.1 µs for each byte of output, and a bounded number of steps.
+The cost is one pass over the tag, one over the output, and a bounded number of steps.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from gateway.engines.tags import formats
 from gateway.engines.tags.formats import Format
 from schemas.limits import MAX_TAG_BYTES
 
+_MAX_FOLLOWED_BYTES = 2 << 20
+"""A longer tag would hold the event loop just to be decoded."""
 _MAX_STEPS = 30_000
 """Some tens of milliseconds. A call takes about a hundred, and one more for every ten tools."""
 _MAX_RESTS = 8
@@ -50,7 +52,7 @@ def remainder(
     grammar: Grammar, output: Sequence[int], token_bytes: Callable[[int], bytes]
 ) -> Grammar | None:
     """The grammar for what may follow `output`, or None if that ends inside constrained text."""
-    if "structural_tag" not in grammar:
+    if not 0 < len(grammar.get("structural_tag", "")) <= _MAX_FOLLOWED_BYTES:
         return None
     try:
         rests = _Walk(output, token_bytes).follow(formats.as_format(grammar))

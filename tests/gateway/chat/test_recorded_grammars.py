@@ -26,7 +26,8 @@ def check(gateways, case, wrong=()):
     answer = gateways.ask(case, [1 << 20], stream=False)
     assert not answer.error, (case.name, answer.error)
     sampling = gateways.last_request(case).sampling
-    for library in (Xgrammar, local_grammar):
+    is_small = tokenizer_of(case.folder).vocab_size < 10_000  # llguidance loads others slowly.
+    for library in (Xgrammar, local_grammar) if is_small else (Xgrammar,):
 
         def takes(reply, library=library):
             ids = tokenizer_of(case.folder).encode(reply, add_special_tokens=False)
