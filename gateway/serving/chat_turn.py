@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gateway.caller import Caller
 from gateway.chat.events import MessageBuilder, PartEvent
+from gateway.chat.grammars.replies import check_stop_ids
 from gateway.chat.messages import ChatInput, Message
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
 from gateway.chat.rendering.base import Prompt
@@ -93,6 +94,7 @@ async def run_chat_turn(
         # Never on the loop, as references can make a short schema stand for a long one.
         size = max(caller.work_size, ON_LOOP_BYTES + 1)
         grammar = await run_sized(size, lambda: dialect.grammar(chat, prompt))
+        check_stop_ids(grammar, options.stop_token_ids)
     text_options = TextOptions(
         is_streamed=turn.stream,
         skip_special_tokens=options.skip_special_tokens,

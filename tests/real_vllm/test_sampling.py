@@ -208,5 +208,5 @@ def test_a_tag_that_xgrammar_cannot_read_is_refused_with_the_cause(real, request
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     response = real.http.post("/v1/chat/completions", json=body | {"tool_choice": "required"})
     message = refusal(response).message
-    is_ours = request.node.callspec.params["real"] in ("in process", "link")
-    assert ("Lookbehind" if is_ours else "a pattern") in message
+    hides_cause = request.node.callspec.params["real"] == "python"
+    assert ("a pattern" if hides_cause else "Lookbehind") in message

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from detok import Tokenizer
@@ -34,6 +35,8 @@ from schemas.limits import MAX_TAG_BYTES
 Start = Literal["fresh", "in thought", "after thought", "in text"]
 """Where the prompt leaves the reply. Only a fresh one may yet open a thought."""
 
+_TOKEN = re.compile(r'(?:"token":|<\[)(\d{1,10})(?:\}|\]>)')
+"""One in a tag, or in the Lark inside it."""
 _LONG_GAP = letters(in_class(" \t\r\n"), 0, 8)
 
 
@@ -95,7 +98,7 @@ class ReplyGrammars:
             return self._messages(start, calls, answer, is_free=is_free)
         if is_free:
             return self._free_text(calls, is_parallel=chat.parallel_calls)
-        body = either(*filter(None, [calls, answer]))
+        body = either(*filter(None, [calls and sequence(calls, GAP), answer]))
         return sequence(self._thought_before(start), body)
 
     def _thought_before(self, start: Start) -> Format:
@@ -179,6 +182,18 @@ class ReplyGrammars:
     def _first_delimiters(self) -> Iterator[str]:
         if calls := self._family.calls:
             yield from spellings(calls.wrapper.open if calls.wrapper else calls.open)
+
+
+def check_stop_ids(grammar: Grammar | None, stop_token_ids: Sequence[int]) -> None:
+    """An engine allows a stop id only at a grammar's end, so such a marker could never come."""
+    if not (grammar and stop_token_ids):
+        return
+    markers = _TOKEN.findall(grammar.get("structural_tag", ""))
+    if both := set(map(int, markers)).intersection(stop_token_ids):
+        raise BadRequestError(
+            f"The id {min(both)} is part of this reply's markup, which a grammar enforces.",
+            "stop_token_ids",
+        )
 
 
 def _ends_with(text: str, delimiter: str) -> bool:

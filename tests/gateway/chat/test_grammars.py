@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway.chat.grammars.replies import check_stop_ids
 from gateway.chat.messages import Message, Text
 from gateway.errors import BadRequestError
 from tests.support.chats import chat_input, make_dialect
@@ -54,6 +55,15 @@ def test_a_keyword_that_a_tag_would_pass_over_is_never_dropped():
     assert model.grammar(*model.request(tools=[], answer_grammar=unique)) == unique
     with pytest.raises(BadRequestError, match="uniqueItems"):
         model.grammar(*model.request("<think>", tools=[], answer_grammar=unique))
+
+
+@pytest.mark.parametrize(("name", "marker"), [("hermes", "</tool_call>"), ("gemma4", '<|"|>')])
+def test_a_stop_id_that_the_markup_needs_is_refused(name, marker):
+    model = model_of(name, "special")
+    grammar = model.grammar(*model.request())
+    check_stop_ids(grammar, model.stop_ids)
+    with pytest.raises(BadRequestError, match="markup"):
+        check_stop_ids(grammar, model.encode(marker))
 
 
 DOUBLING = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(40)}
