@@ -54,7 +54,10 @@ TOOLS = [
     ),
 ]
 ANSWER = _object(["hour"], hour={"type": "integer", "minimum": 0, "maximum": 23})
+_FREE = _object(["any"], any={}, counts={"type": "object", "additionalProperties": {"enum": [1]}})
 CHOICES = {
+    "free values": {"tools": [tool("put", _FREE)], "tool_choice": "required"},
+    "not all strict": {"tools": [tool("put", {"type": "object"}, False), TOOLS[0]]},
     "required": {"tool_choice": "required"},
     "one call": {"tool_choice": "required", "parallel_calls": False},
     "strict": {},

@@ -140,9 +140,3 @@ def test_grammars_are_enforced(local):
 
     anything = sdk.chat.completions.create(**ask, response_format={"type": "json_object"})
     assert anything.choices[0].message.content.startswith("{")
-
-
-def test_tools_that_cannot_be_parsed_are_refused(local):
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    body = {"messages": [{"role": "user", "content": "hi"}], "tools": tools}
-    assert refusal(local.http.post("/v1/chat/completions", json=body)).param == "tools"
