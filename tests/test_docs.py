@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from gateway.chat.families import known_families
 from gateway.settings import Settings
 from harness.servers import BIN, ROOT
 
@@ -44,3 +45,8 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_every_family_is_in_the_manuals_table():
+    table = (ROOT / "docs/models.md").read_text().partition("## How the format")[0]
+    assert not [name for name in known_families() if f"`{name}`" not in table]
