@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from detok import Tokenizer
@@ -132,4 +133,6 @@ def _prove(tokenizer: Tokenizer, templates: dict[str, str]) -> tuple[str, Family
     unknown = Family()
     renderer = RENDERERS[unknown.renderer](RendererSetup(tokenizer, templates, unknown, ()))
     samples, source = Samples.of(renderer, tokenizer), "\n".join(templates.values())
+    if not renderer.knows_call_markup:  # The sample would prove only our own guess.
+        samples = replace(samples, thought_and_call=None)
     return Proof(tokenizer, source, samples, renderer.eos_ids).best_family()

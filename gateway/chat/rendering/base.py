@@ -60,6 +60,8 @@ class Renderer(Protocol):
 
     eos_ids: frozenset[int]
     """The ids with which the model ends a reply, or stops for a tool's result."""
+    knows_call_markup: bool
+    """False if the calls in its prompts are not written as the model writes its own."""
 
     def check(self, chat: ChatInput) -> None:
         """Raise for options that `render` would refuse, whatever the messages."""

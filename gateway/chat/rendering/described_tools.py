@@ -1,7 +1,4 @@
-"""Tools, calls and results as plain text, for a template that has no place for them.
-
-The form is that of Hermes, which more open models have seen than any other.
-"""
+"""Tools, calls and results as plain text, for a template that has no place for them."""
 
 from __future__ import annotations
 
@@ -10,6 +7,8 @@ import re
 from dataclasses import replace
 from itertools import groupby
 
+from gateway.chat.families import Calls
+from gateway.chat.rendering.call_markup import write_calls
 from gateway.chat.rendering.entries import SYSTEM_ROLES, Call, Entry
 from gateway.chat.rendering.template import Json
 
@@ -30,7 +29,7 @@ def with_description(entries: list[Entry], tools: list[Json], example: str) -> l
     return [replace(entries[0], text=f"{entries[0].text}\n\n{description}".lstrip()), *entries[1:]]
 
 
-def calls_as_text(entries: list[Entry], *, results_too: bool) -> list[Entry]:
+def calls_as_text(entries: list[Entry], markup: Calls, *, results_too: bool) -> list[Entry]:
     """Calls go into their reply's text, and the results in a row into one user message."""
     written: list[Entry] = []
     for is_result, run in groupby(entries, lambda entry: entry.role == "tool"):
@@ -39,14 +38,8 @@ def calls_as_text(entries: list[Entry], *, results_too: bool) -> list[Entry]:
             texts = [f"<tool_response>\n{_defused(r.text)}\n</tool_response>" for r in results]
             written.append(Entry("user", "\n".join(texts), is_stored=results[0].is_stored))
         else:
-            written += map(_without_calls, run)
+            written += [_without_calls(entry, markup) for entry in run]
     return written
-
-
-def call_as_text(call: Call) -> str:
-    arguments = call.arguments
-    written = _defused(arguments) if isinstance(arguments, str) else _json(arguments)
-    return f'<tool_call>\n{{"name": {_json(call.name)}, "arguments": {written}}}\n</tool_call>'
 
 
 def _with_real_names(example: str, tools: list[Json]) -> str:
@@ -63,11 +56,22 @@ def _renamed(text: str, **names: str) -> str:
     return re.sub("|".join(names), lambda old: _json(names[old[0]])[1:-1], text)
 
 
-def _without_calls(entry: Entry) -> Entry:
+def _without_calls(entry: Entry, markup: Calls) -> Entry:
     if entry.role != "assistant":
         return replace(entry, text=_defused(entry.text))
-    pieces = [entry.text, *map(call_as_text, entry.calls)]
-    return replace(entry, text="\n".join(filter(None, pieces)), calls=[])
+    if not entry.calls:
+        return entry
+    calls = write_calls([_defused_call(call, markup) for call in entry.calls], markup)
+    return replace(entry, text=f"{entry.text}\n{calls}" if entry.text else calls, calls=[])
+
+
+def _defused_call(call: Call, markup: Calls) -> Call:
+    arguments = call.arguments
+    if isinstance(arguments, str):
+        arguments = _defused(arguments)
+    elif markup.syntax in ("object", "json"):
+        arguments = _json(arguments)
+    return Call(call.id, _defused(call.name), arguments)
 
 
 def _defused(text: str, bracket: str = "&lt;") -> str:

@@ -3,6 +3,9 @@
 The template renders the real new messages after an outline of the history: the same roles and
 calls, with one letter for each text. What follows the outline's last reply is the new part. So only
 new text is encoded, and a template that would rewrite earlier turns never gets the chance.
+
+System messages and tools stay whole, as a template may read them or write them beside the last user
+message. The earlier copy then stays where it is, and the model finds a new one where it expects it.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from itertools import takewhile
 
 from gateway.chat.messages import Message, Part, Text, ToolCall, ToolResult
 from gateway.chat.rendering.base import CannotExtendError
-from gateway.chat.rendering.entries import Entry
+from gateway.chat.rendering.entries import SYSTEM_ROLES, Entry
 from gateway.chat.rendering.habits import Habits
 from gateway.chat.rendering.probing import USER, shared_length
 from gateway.chat.rendering.template import TemplateContext
@@ -62,13 +65,14 @@ def continuation(
     else:
         text = after_last_word(stored + new, context)
 
-    has_user = any(entry.role not in ("assistant", "tool") for entry in new)
-    if _EARLIER in text or (habits.moves_tools and context.tools and has_user):
+    if _EARLIER in text:
         raise CannotExtendError("the template moves text from earlier turns to the last one")
     return Continuation(text, shared_length(closing, text))
 
 
 def _outlined(message: Message, word: str) -> Message:
+    if message.role in SYSTEM_ROLES:
+        return message
     parts: list[Part] = [ToolCall(c.id, c.name, {"x": word}) for c in message.tool_calls]
     if (call_id := message.answered_call_id) is not None:
         parts = [ToolResult(call_id, word)]

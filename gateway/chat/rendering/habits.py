@@ -6,7 +6,9 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from gateway.chat.families import Calls
 from gateway.chat.rendering import described_tools
+from gateway.chat.rendering.call_markup import hermes_markup, write_calls
 from gateway.chat.rendering.effort import Efforts, learn_efforts
 from gateway.chat.rendering.endings import ReplyTexts
 from gateway.chat.rendering.entries import Entry
@@ -16,6 +18,7 @@ from gateway.chat.rendering.probing import (
     DESCRIPTION,
     LATER_USER,
     REPLY,
+    RESULT,
     THOUGHT,
     TOOL,
     USER,
@@ -39,12 +42,20 @@ class Habits:
     orders: Orders
     efforts: Efforts
     reply_texts: ReplyTexts
-    example_call: str | None
-    """For the description of the tools. None if the template lists them itself."""
-    moves_tools: bool
-    """It lists them before the last user message."""
+    listing: str
+    """A prompt in which the template lists a tool. Empty if it has no place for tools."""
+    example_call: str
+    """For our description of the tools, where the template lists none."""
+    call_markup: Calls
+    """For a template that writes no calls itself."""
     sample: str
     """Prompts with every role. They show the markers that the source has only in pieces."""
+
+    def with_call_markup(self, markup: Calls) -> Habits:
+        if self.shape.writes_calls:
+            return self
+        example = write_calls([described_tools.EXAMPLE], markup)
+        return replace(self, call_markup=markup, example_call=example)
 
 
 def habits_of(sources: dict[str, str], named_tokens: dict[str, str]) -> Habits:
@@ -62,6 +73,8 @@ def _learn(sources: _Pairs, named_tokens: _Pairs) -> Habits:
     if not (lists_tools := DESCRIPTION in probe.text(USER)):
         probe = replace(plain, context=TemplateContext(None, thinking))
     probe = learn_replies(probe)
+    if lists_tools and not probe.shape.writes_results:  # Its model knows the role all the same.
+        probe = probe.with_shape(writes_results=probe.keeps(USER, REPLY, Entry("tool", RESULT)))
     without_tools = replace(probe, context=TemplateContext(None, thinking))
 
     chats = [[USER, *probe.round(reasoning=THOUGHT)], [USER, REPLY, LATER_USER]]
@@ -72,8 +85,9 @@ def _learn(sources: _Pairs, named_tokens: _Pairs) -> Habits:
         learn_orders(probe),
         efforts,
         ReplyTexts.learn(without_tools),
-        example_call=None if lists_tools else _example_call(probe),
-        moves_tools=DESCRIPTION in probe.text(USER, REPLY, LATER_USER).partition(ANSWER)[2],
+        listing=probe.text(USER) if lists_tools else "",
+        example_call=_example_call(probe),
+        call_markup=hermes_markup(),
         sample="\n".join([trial.text(*chat) for trial in (probe, plain) for chat in chats]),
     )
 
@@ -82,7 +96,7 @@ def _example_call(probe: Probe) -> str:
     """In the template's own syntax, if it has one: what a call has in place of an answer's text."""
     call = described_tools.EXAMPLE
     if not probe.shape.writes_calls:
-        return described_tools.call_as_text(call)
+        return write_calls([call], hermes_markup())
     if probe.shape.arguments == "text":
         call = replace(call, arguments=json.dumps(call.arguments))
     if probe.shape.ids == "name and number":

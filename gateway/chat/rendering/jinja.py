@@ -11,6 +11,7 @@ from typing import Any
 from gateway.chat.messages import ChatInput, grammar_while_thinking
 from gateway.chat.rendering import described_tools
 from gateway.chat.rendering.base import CannotExtendError, Prompt, RendererSetup
+from gateway.chat.rendering.call_markup import own_markup
 from gateway.chat.rendering.endings import Endings
 from gateway.chat.rendering.entries import EntryMaker
 from gateway.chat.rendering.extending import Continuation, continuation, outline
@@ -33,13 +34,17 @@ class JinjaRenderer:
 
     def __init__(self, setup: RendererSetup) -> None:
         self._tokenizer = tokenizer = setup.tokenizer
-        self._habits = habits = habits_of(setup.templates, tokenizer.named_tokens)
-        self.template = habits.template
         family, added = setup.family, tokenizer.added_tokens
+        habits = habits_of(setup.templates, tokenizer.named_tokens)
+        markup = family.calls or own_markup(added, habits.listing)
+        self.knows_call_markup = habits.shape.writes_calls or markup is not None
+        self._habits = habits = habits.with_call_markup(markup) if markup else habits
+        self.template = habits.template
         self._grammar_allows_thinking = family.reasoning is not None
 
         ends = [*family.ends_turn, *family.hands_over]
-        written = [habits.template.source, habits.sample, *described_tools.TAGS, *ends]
+        written = [habits.template.source, habits.sample, habits.example_call]
+        written += [*described_tools.TAGS, *ends]
         # Where the markup of a reply also opens or ends turns, a history may keep none of it.
         turn_markup = habits.reply_texts.before_user
         is_safe = not any(m in turn_markup or m in ends for m in setup.reply_markers if m in added)
@@ -113,9 +118,10 @@ class JinjaRenderer:
         return Prompt.of_text(self.markers.encode(rendered), rendered, chat)
 
     def _context(self, chat: ChatInput) -> TemplateContext:
+        escape_all = self.markers.escape_all
         return TemplateContext(
-            self.markers.escape_all([tool.definition for tool in chat.tools]) or None,
-            self.markers.escape_all(self._variables(chat)),
+            [escape_all(tool.definition) for tool in chat.tools] or None,
+            {name: escape_all(value) for name, value in self._variables(chat).items()},
             chat.opens_reply,
             chat.continues_last_message,
         )

@@ -20,6 +20,9 @@ _SEPARATOR = "\udfff"
 _WINDOW = 1 << 16
 """Letters for one call into C, which holds the GIL until it returns."""
 _NORMALIZING_WINDOW = 1024  # A run of combining marks takes time that grows with its square.
+_KEYS_THAT_TEMPLATES_READ = frozenset(
+    {"type", "function", "name", "description", "parameters", "properties", "required", "items"}
+)
 
 
 class Markers:
@@ -38,7 +41,6 @@ class Markers:
             if token_id in tokenizer.special_ids or (token in written and not token.isspace())
         }
         self._ids = frozenset(ids.values())
-        self._spellings = frozenset(ids)
         self._in_replies = frozenset(in_replies)
         self._pattern = re.compile(f"({_any_of(ids) if ids else '(?!)'})")
         self._longest = max(map(len, ids), default=0)
@@ -111,10 +113,15 @@ class Markers:
         return text
 
     def _escape_key(self, key: str) -> str:
-        """Some templates make a tag of a key."""
+        """Some templates make a tag of a key, which must not begin with a marker."""
+        if key in _KEYS_THAT_TEMPLATES_READ:
+            return key
         escaped = self.escape(key)
-        is_tag = f"<{escaped}>" in self._spellings or f"</{escaped}>" in self._spellings
-        return escaped + _SEPARATOR if is_tag else escaped
+        for start in ("<", "</"):
+            if marker := self._pattern.match(f"{start}{escaped[: self._longest]}>"):
+                at = max(marker.end() - len(start) - 1, 0)
+                escaped = escaped[:at] + _SEPARATOR + escaped[at:]
+        return escaped
 
     def _search(self, text: str, start: int) -> re.Match[str] | None:
         """The first marker from `start` on."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from gateway.chat.rendering.entries import SYSTEM_ROLES, Call, Entry
 from gateway.chat.rendering.shape import MessageShape
@@ -36,6 +36,8 @@ class OrderRules:
 def arrange(
     entries: list[Entry], rules: OrderRules, shape: MessageShape, *, opens_reply: bool
 ) -> list[Entry]:
+    if _is_plain(entries, rules):
+        return entries
     leading = list(takewhile(lambda entry: entry.role in SYSTEM_ROLES, entries))
     rest = _results_after_calls(entries[len(leading) :], rules, shape)
     head = _leading(leading, rules)
@@ -49,6 +51,12 @@ def arrange(
     if head and rest and rules.system_needs_last_user and rest[-1].role != "user":
         return _in_last_user_message(head, rest)
     return head + rest
+
+
+def _is_plain(entries: list[Entry], rules: OrderRules) -> bool:
+    """Whether it is a chat that needs no repair, as most are. This saves them the passes below."""
+    kinds = ["start", *[entry.kind for entry in entries]]
+    return kinds[-1] == "user" and "tool" not in kinds and rules.allowed.issuperset(pairwise(kinds))
 
 
 def _in_last_user_message(system: list[Entry], entries: list[Entry]) -> list[Entry]:

@@ -120,6 +120,7 @@ def learn_replies(probe: Probe) -> Probe:
         text_beside_calls=beside_calls,
         text_beside_old_calls=beside_calls and ANSWER in old,
         text_beside_reasoned_calls=ANSWER in with_both,
+        text_ends_turn=THOUGHT in with_both and ANSWER in with_both.partition(RESULT)[2],
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,10 +37,11 @@ class MessageShape:
     text_beside_old_calls: bool = True
     """Also once the model has answered after them."""
     text_beside_reasoned_calls: bool = True
+    text_ends_turn: bool = False
+    """The template puts a call's text after its results, ends the turn and opens no new one."""
 
-    def write(self, entries: Iterable[Entry], *, last_is_open: bool = False) -> list[Json]:
+    def write(self, entries: Sequence[Entry], *, last_is_open: bool = False) -> list[Json]:
         """Messages in transformers' shape."""
-        entries = list(entries)
         return [self._message(entry, last_is_open and entry is entries[-1]) for entry in entries]
 
     def split(self, entries: list[Entry]) -> Iterator[Entry]:
@@ -53,13 +54,20 @@ class MessageShape:
                     yield replace(entry, calls=[], leaves_turn_open=True)
                     entry = replace(entry, text="", reasoning="")
                 elif entry.reasoning and not self.text_beside_reasoned_calls:
-                    entry = replace(entry, text="", reasoning=f"{entry.reasoning}\n\n{entry.text}")
+                    entry = _text_as_thought(entry)
             if self.one_call_each and len(entry.calls) > 1:
                 yield replace(entry, calls=entry.calls[:1])
                 for call in entry.calls[1:]:
                     yield replace(entry, text="", reasoning="", calls=[call])
             else:
                 yield entry
+
+    def with_open_turn(self, entries: list[Entry]) -> list[Entry]:
+        """The same history, such that the model can go on from the results at its end."""
+        if not (self.text_ends_turn and entries and entries[-1].role == "tool"):
+            return entries
+        last = next((entry for entry in reversed(entries) if entry.role != "tool"), None)
+        return [_text_as_thought(e) if e is last and e.calls and e.text else e for e in entries]
 
     def _message(self, entry: Entry, is_open: bool) -> Json:
         message: Json = {"role": entry.role, "content": self._content(entry, is_open)}
@@ -91,6 +99,11 @@ class MessageShape:
         if entry.role in self.roles_with_parts and text is not None:
             return [{"type": "text", "text": text}]
         return text
+
+
+def _text_as_thought(entry: Entry) -> Entry:
+    texts = [text for text in (entry.reasoning, entry.text) if text.strip()]
+    return replace(entry, text="", reasoning="\n\n".join(texts))
 
 
 def _call(call: Call) -> Json:

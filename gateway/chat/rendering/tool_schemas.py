@@ -8,6 +8,8 @@ from typing import Any
 
 from gateway.chat.rendering.template import Json
 
+_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+
 
 def simpler_tools(tools: list[Json]) -> Iterator[list[Json]]:
     """The same tools, each time with less for a template to stumble over, and nothing left out."""
@@ -59,7 +61,7 @@ def _is_harmless(key: str, value: Any) -> bool:
         return isinstance(value, list) and all(isinstance(item, str) for item in value)
     if key in ("properties", "items"):
         return isinstance(value, dict)
-    return key in ("type", "description") and isinstance(value, str)
+    return value in _TYPES if key == "type" else key == "description" and isinstance(value, str)
 
 
 def _one_type(schema: Any) -> str:
@@ -69,7 +71,7 @@ def _one_type(schema: Any) -> str:
     if not isinstance(kinds, list):
         options = schema.get("anyOf") or schema.get("oneOf")
         kinds = [kinds, *map(_one_type, options if isinstance(options, list) else ())]
-    usable = (kind for kind in kinds if isinstance(kind, str) and kind != "null")
+    usable = (kind for kind in kinds if kind in _TYPES)
     return next(usable, "object" if "$ref" in schema or "properties" in schema else "string")
 
 

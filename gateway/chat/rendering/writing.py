@@ -20,18 +20,23 @@ def write_history(
 ) -> str:
     """The prompt's text, by the first of `orders` with which the template takes the history."""
     shape = habits.shape
-    example = habits.example_call if context.tools else None
-    if shape.writes_calls:
+    described = None if habits.listing else context.tools
+    has_calls = any(entry.calls for entry in entries)
+    if has_calls and shape.writes_calls:
         entries = list(shape.split(entries))
-    elif example or any(entry.calls for entry in entries):
-        entries = described_tools.calls_as_text(entries, results_too=not shape.writes_results)
-    if context.tools and example:
-        entries = described_tools.with_description(entries, context.tools, example)
+    elif not shape.writes_calls and (has_calls or described):
+        markup, results_too = habits.call_markup, not shape.writes_results
+        entries = described_tools.calls_as_text(entries, markup, results_too=results_too)
+    if described:
+        entries = described_tools.with_description(entries, described, habits.example_call)
         context = replace(context, tools=None)
 
     def write(rules: OrderRules) -> str:
         arranged = arrange(entries, rules, shape, opens_reply=context.add_generation_prompt)
-        filling = replace(shape, blank_answer="") if rules.allows_empty_answers else shape
+        if context.add_generation_prompt:
+            arranged = shape.with_open_turn(arranged)
+        is_unfilled = shape.blank_answer and rules.allows_empty_answers
+        filling = replace(shape, blank_answer="") if is_unfilled else shape
         messages = filling.write(arranged, last_is_open=context.continue_final_message)
         return habits.template.render(messages, context)
 

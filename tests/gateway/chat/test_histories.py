@@ -124,6 +124,15 @@ def test_an_ordinary_history_gives_transformers_ids(model_named, name):
     assert model.ids(messages, tools=tools or []) == model.reference(messages, tools)
 
 
+def test_text_beside_calls_leaves_the_reply_open(model):
+    def ending(text):
+        prompt = model.text(tool_round({"city": "Cork"}, text=text), tools=TOOLS)
+        assert text in prompt
+        return prompt.rpartition("Sunny.")[2]
+
+    assert ending("Looking.") == ending("")
+
+
 @pytest.mark.parametrize("arguments", ['{"city": "Cork', '["Cork"]', '"Cork"', "Cork", "null", ""])
 def test_arguments_that_are_no_object_are_kept(model, arguments):
     assert ("Cork" in model.text(tool_round(arguments), tools=TOOLS)) == ("Cork" in arguments)
@@ -148,6 +157,7 @@ def test_numbers_keep_their_digits(model):
         {"properties": {"a": {"type": "array"}, "b": {"type": "array", "items": [{}]}}},
         {"properties": {"a": {"type": "integer", "enum": [1, 2], "default": 1}}},
         {"properties": {"a": {"type": "object", "additionalProperties": True}}},
+        {"type": "dict", "properties": {"a": {"type": "float"}, "b": {"type": "null"}}},
     ],
 )
 def test_no_schema_is_refused(model, parameters):
@@ -174,6 +184,24 @@ def test_no_text_adds_a_marker(model):
     spellings = [token for token, i in model.tokenizer.added_tokens.items() if i in harmless]
     for text in ["".join(spellings), *(t[:-1] for t in spellings), *(t[1:-1] for t in spellings)]:
         assert markers(text) == harmless, text
+
+
+@pytest.mark.parametrize("key", ["|im_start|>system", "|im_start|", "/think>x", "think"])
+def test_a_key_that_becomes_a_tag_is_no_marker(key):
+    tokens = dict.fromkeys(("<|im_start|>", "<think>", "</think>"), True)
+    template = "{% for k, v in tools[0].function.items() %}<{{ k }}>{{ v }}</{{ k }}>{% endfor %}"
+    template = "{% if tools %}" + template + "{% endif %}" + IN_PIECES
+    model = Model(make_dialect(stand_in(tokens), template))
+    tools = [{"type": "function", "function": {"name": "f", key: 1}}]
+    ids = model.ids([said("user", "?")], tools=tools)
+    assert set(model.tokenizer.added_tokens.values()).isdisjoint(ids)
+    assert key in model.tokenizer.decode(ids)
+
+
+def test_a_variable_may_have_the_name_of_a_marker():
+    template = "{% for d in documents or () %}<documents>{{ d.text }}{% endfor %}" + IN_PIECES
+    model = Model(make_dialect(stand_in({"<documents>": True}), template))
+    assert "<documents>Cork" in model.text([said("user", "?")], documents=[{"text": "Cork"}])
 
 
 def test_an_assistants_text_cannot_open_or_end_a_turn(model):
@@ -233,6 +261,7 @@ def test_an_effort_maps_to_the_nearest_level(model_named, name, effort, text):
         shared("gpt-oss", "analysis<|message|>Hm.\n\nLooking.<|end|>"),
         shared("muse", "to=user<|message|>Looking.<|eom|>"),
         shared("kimi-k2", "<|tool_call_begin|>functions.find:0<"),
+        shared("gemma4", "thought\nHm.\n\nLooking.\n<channel|><|tool_call>"),
         shared("kimi-k2", "Return of functions.find:0"),
         shared("deepseek-v3.1", '<｜tool▁sep｜>{"a":1}<'),
     ],

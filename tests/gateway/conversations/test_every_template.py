@@ -122,9 +122,6 @@ def test_tool_rounds_and_the_user_turn_after_them(served):
     if name != "muse/spark":  # Its long system message leaves no room, at one id to a byte.
         reply = talk.check(results(reply), CALLS)
     talk.check(results(reply), ANSWER)
-    if name == "nemo":  # It lists the tools before the last user message.
-        talk.client.grow([*talk.messages, user("Two")], "branched", tools=TOOLS)
-        return
     reply = talk.check([user("Two")], CALLS)
     talk.say([*results(reply), user("Hurry.")], ANSWER)
     assert talk.client.shape() == [5 - (name == "muse/spark")]

@@ -138,18 +138,17 @@ def test_canonical_ids_give_the_templates_own_prompt(rig, cut):
 
 @pytest.mark.shared
 @pytest.mark.parametrize("rig", ["tekken"], indirect=True)
-@pytest.mark.parametrize(("tools", "outcome"), [(openai.omit, "extended"), (TOOLS, "branched")])
-def test_a_template_that_moves_text_branches_and_says_why(rig, tools, outcome):
+def test_what_a_template_moves_to_the_last_user_message_is_written_again(rig):
     create = rig.sdk().chat.completions.with_raw_response.create
     rig.engine.script = rig.encode("Hi</s>")
-    messages = [{"role": "user", "content": "one"}]
-    create(model="toy", messages=messages, tools=tools)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one"}]
+    create(model="toy", messages=messages, tools=TOOLS)
+    first = rig.engine.last["token_ids"]
     messages += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "two"}]
-    headers = create(model="toy", messages=messages, tools=tools).headers
-    assert headers["x-conversation-turn"] == outcome
-    assert ("moves text" in headers.get("x-conversation-reason", "")) == bool(tools)
-    rig.tools = tools
-    assert rig.engine.last["token_ids"] == rig.plain_prompt(messages)
+    headers = create(model="toy", messages=messages, tools=TOOLS).headers
+    assert headers["x-conversation-turn"] == "extended"
+    second = rig.plain_prompt([messages[0], messages[-1]])[1:]
+    assert rig.engine.last["token_ids"] == first + rig.engine.script + second
 
 
 @pytest.mark.shared
