@@ -16,11 +16,10 @@ def load_source(name_or_folder: str, **options: Any) -> Any:
     options = {"mistral_format": False, "trust_remote_code": False} | options
     files = ModelFiles.of(name_or_folder, options)
     config = files.read_json("tokenizer_config.json")
-    has_code = "auto_map" in config
-    runs_code = has_code and options["trust_remote_code"]
+    runs_code = "auto_map" in config and options["trust_remote_code"]
     ranks_file = files.find(tiktoken_models.FILE_NAME)
     if ranks_file and not runs_code and not files.find("tokenizer.json"):
-        source = tiktoken_models.from_file(ranks_file, files, has_code=has_code)
+        source = tiktoken_models.from_file(ranks_file, files)
     elif not (config or files.find("config.json")) and files.find("tekken.json"):
         # Mistral's own layout has no config from which transformers could pick a class.
         source = TokenizersBackend.from_pretrained(name_or_folder, **files.hub_options)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +24,9 @@ from detok.encoders import PROBES
 from detok.files import ModelFiles
 from detok.table import UnsupportedTokenizerError
 
-log = logging.getLogger(__name__)
-
 FILE_NAME = "tiktoken.model"
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+"""A model that names one of these has chosen transformers' own conversion."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,27 +58,23 @@ KNOWN_VOCABULARIES = {
         composes=True,
     ),
 }
-"""By the SHA-256 of the file."""
+"""By the SHA-256 of the file, with a line feed after each line."""
 
 
-def from_file(path: Path, files: ModelFiles, *, has_code: bool) -> Any:
+def from_file(path: Path, files: ModelFiles) -> Any:
     """Load a model's `tiktoken.model` without running its code."""
-    content = path.read_bytes()
-    splitting = KNOWN_VOCABULARIES.get(hashlib.sha256(content).hexdigest())
-    if splitting is None:
-        if has_code:
-            raise UnsupportedTokenizerError(
-                f"Only the model's own code knows how to split text for its {FILE_NAME}. "
-                "Running that needs `trust_remote_code=True`."
-            )
-        log.warning("%s comes with no split pattern, so it gets transformers' default.", path)
-        splitting = Splitting(TikTokenConverter().pattern)
-
-    ranks = {
-        base64.b64decode(token, validate=True): int(rank)
-        for token, rank in map(bytes.split, filter(None, content.splitlines()))
-    }
-    listed = files.read_json("tokenizer_config.json").get("added_tokens_decoder", {})
+    lines, config = path.read_bytes().strip().splitlines(), files.read_json("tokenizer_config.json")
+    try:
+        ranks = {
+            base64.b64decode(token, validate=True): int(rank)
+            for token, rank in map(bytes.split, filter(None, lines))
+        }
+    except ValueError:
+        message = f"Each line of {FILE_NAME} must be a token in base64, and its rank."
+        raise UnsupportedTokenizerError(message) from None
+    digest = hashlib.sha256(b"\n".join(lines) + b"\n").hexdigest()
+    splitting = KNOWN_VOCABULARIES.get(digest) or _declared_splitting(config)
+    listed = config.get("added_tokens_decoder", {})
     added = {int(token_id): AddedToken(**token) for token_id, token in listed.items()}
     backend = _convert(ranks, splitting, added)
 
@@ -96,6 +91,21 @@ def from_file(path: Path, files: ModelFiles, *, has_code: bool) -> Any:
             "tokenizer_config.json names special tokens to which added_tokens_decoder gives no id."
         )
     return source
+
+
+def _declared_splitting(config: dict[str, Any]) -> Splitting:
+    """For a vocabulary that we do not know. A guess would give wrong ids with no error."""
+    if "auto_map" in config:
+        raise UnsupportedTokenizerError(
+            f"Only the model's own code knows how to split text for its {FILE_NAME}. "
+            "Running that needs `trust_remote_code=True`."
+        )
+    if config.get("tokenizer_class") not in _PLAIN_CLASSES:
+        raise UnsupportedTokenizerError(
+            f"Nothing says how to split text for this {FILE_NAME}. "
+            "Load the tokenizer from a folder that has its tokenizer.json, or its Python code."
+        )
+    return Splitting(TikTokenConverter().pattern)
 
 
 def from_python_tokenizer(source: Any) -> Any:

@@ -10,6 +10,7 @@ from schemas.base import LenientSchema, Schema, text_or_list
 from schemas.tools import FunctionCall, ToolCall, Tools
 
 MAX_MESSAGES = 2048  # Some templates take time that grows with the square of this.
+MAX_DOCUMENTS = 1024
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _THOUGHT_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
@@ -31,7 +32,7 @@ _Thought = Annotated[str, BeforeValidator(_text_of_thought, json_schema_input_ty
 class ContentPart(LenientSchema):
     """One piece of a message's text, or of its reasoning. Pieces are joined by a newline."""
 
-    type: Literal["text", "thinking"]
+    type: Literal["text", "thinking"] = "text"
     text: str
 
     @model_validator(mode="before")
@@ -78,6 +79,12 @@ class Message(LenientSchema):
         """Some templates write "" in another way than they write null."""
         return self.content == "" and "content" in self.model_fields_set
 
+    @field_validator("function_call", mode="before")
+    @classmethod
+    def _without_empty_call(cls, value: Any) -> Any:
+        """Clients in languages without null send an empty call with every reply."""
+        return None if isinstance(value, dict) and not any(value.values()) else value
+
     @field_validator("audio", mode="before")
     @classmethod
     def _unsupported(cls, _: Any) -> None:
@@ -91,6 +98,10 @@ class TemplateFields(Schema):
     """What a chat template reads, beside the messages."""
 
     tools: Tools = Field(default_factory=list)
+    documents: Annotated[list[dict[str, Any]], Field(max_length=MAX_DOCUMENTS, fail_fast=True)] = (
+        Field(default_factory=list)
+    )
+    """Texts to answer from. They are refused if the template has no place for them."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     add_generation_prompt: bool | None = None

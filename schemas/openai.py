@@ -136,8 +136,6 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     """False leaves the reasoning out of the reply. The model still reasons."""
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     """For a template that reads it. "none" turns thinking off."""
-    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    """For a template that reads them."""
 
     # Accepted, because they change nothing here.
     prediction: dict[str, Any] | None = None

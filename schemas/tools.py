@@ -199,7 +199,7 @@ class FunctionToolCall(LenientSchema):
     """A call to a function in an earlier reply. A `tool` message answers it by its `id`."""
 
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function", ""] = "function"
     function: FunctionCall
 
 

@@ -122,12 +122,18 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     answer_grammar: Grammar | None = None
     """The shape that the answer must have, if it is to be JSON."""
     reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] = []
+    """Texts to answer from, with the keys that the template reads."""
     variables: dict[str, Any] = {}
     """Further variables for the chat template."""
     opens_reply: bool = True
     """Whether the prompt ends with the start of a new assistant message."""
     continues_last_message: bool = False
     """Leave the last message open, so that the model goes on with it."""
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return self.variables | ({"documents": self.documents} if self.documents else {})
 
     @property
     def forces_call(self) -> bool:

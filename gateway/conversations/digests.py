@@ -20,7 +20,8 @@ NO_MARK = bytes(MARK_BYTES)
 def first_key(chat: ChatInput, adapter: str | None) -> bytes:
     """The digest of what a template writes once, at the top. A change to it starts a new tree."""
     tools = [tool.definition for tool in chat.tools]
-    return _digest(b"", _canonical([tools, chat.variables, chat.reasoning_effort, adapter]))
+    variables = chat.template_variables
+    return _digest(b"", _canonical([tools, variables, chat.reasoning_effort, adapter]))
 
 
 def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:

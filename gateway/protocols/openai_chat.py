@@ -37,8 +37,6 @@ def decode(body: ChatRequest) -> ChatTurn:
         answer_grammar=options.grammar,
         reasoning_effort=body.reasoning_effort,
     )
-    if body.documents:
-        chat = replace(chat, variables=chat.variables | {"documents": body.documents})
     custom_names = custom_tool_names(body)
     make_encoder = partial(ChatCompletionEncoder, body, custom_names)
     sent_back = partial(as_sent_back, custom_names) if custom_names else None

@@ -13,6 +13,7 @@ from harness.servers import ROOT
 from tests.support.tiktoken_folders import ranks_of, small_folder, write_folder
 
 EACH_DIGIT = r"\p{N}|\P{N}+"
+PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 @pytest.fixture(autouse=True)
@@ -49,16 +50,27 @@ def test_code_whose_ids_cannot_be_matched_is_refused(tmp_path):
         Tokenizer.load(folder, trust_remote_code=True)
 
 
-def test_ranks_with_no_code_get_transformers_pattern_and_a_warning(tmp_path, caplog):
-    tokenizer = Tokenizer.load(small_folder(tmp_path))
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "TikTokenTokenizer"}])
+def test_a_split_pattern_is_never_guessed(tmp_path, config):
+    with pytest.raises(UnsupportedTokenizerError, match="how to split"):
+        Tokenizer.load(small_folder(tmp_path, **config))
+
+
+def test_a_pointer_in_place_of_the_ranks_is_named(tmp_path):
+    (small_folder(tmp_path) / "tiktoken.model").write_text("oid sha256:00\nsize 2795286\n")
+    with pytest.raises(UnsupportedTokenizerError, match=r"Each line of tiktoken\.model"):
+        Tokenizer.load(tmp_path)
+
+
+def test_ranks_that_name_transformers_own_class_get_its_pattern(tmp_path):
+    tokenizer = Tokenizer.load(small_folder(tmp_path, **PLAIN_CLASS))
     assert tokenizer.encode("12<think>[EOS]") == [256, 261, 258]
     assert tokenizer.decode([261, 259, 258]) == "<think>"
-    assert "no split pattern" in caplog.text
 
 
 def test_a_special_token_with_no_id_is_refused(tmp_path):
     with pytest.raises(UnsupportedTokenizerError, match="gives no id"):
-        Tokenizer.load(small_folder(tmp_path, bos_token="[BOS]"))
+        Tokenizer.load(small_folder(tmp_path, bos_token="[BOS]", **PLAIN_CLASS))
 
 
 @pytest.mark.shared
@@ -75,6 +87,9 @@ def test_a_known_vocabulary_gives_its_makers_ids_without_their_code(
     specials = {token["content"]: token["id"] for token in listed}
     theirs = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
 
+    if family == "qwen4":  # As git checks it out on Windows.
+        path = folder / "tiktoken.model"
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     ours = Tokenizer.load(folder, speed_up=False)
     assert not (folder / "ran").exists()
     for text in (

@@ -128,7 +128,12 @@ class JinjaRenderer:
 
     def _variables(self, chat: ChatInput) -> dict[str, Any]:
         """The request's own, and those that say how much to think."""
-        variables, efforts = dict(chat.variables), self._habits.efforts
+        if chat.documents and "documents" not in self.template.source:
+            message = (
+                "This model's chat template has no place for documents. Put them in a message."
+            )
+            raise BadRequestError(message, "documents")
+        variables, efforts = chat.template_variables, self._habits.efforts
         if chat.reasoning_effort is not None:
             variables |= efforts.variables(chat.reasoning_effort)
         if chat.is_constrained and not self._grammar_allows_thinking:

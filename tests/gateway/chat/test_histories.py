@@ -9,6 +9,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gateway.chat.rendering.effort import LEVELS
+from gateway.errors import BadRequestError
 from harness.servers import MODEL
 from harness.tools import TOOLS
 from tests.support.chats import chat_input, make_dialect
@@ -202,6 +203,20 @@ def test_a_variable_may_have_the_name_of_a_marker():
     template = "{% for d in documents or () %}<documents>{{ d.text }}{% endfor %}" + IN_PIECES
     model = Model(make_dialect(stand_in({"<documents>": True}), template))
     assert "<documents>Cork" in model.text([said("user", "?")], documents=[{"text": "Cork"}])
+
+
+def test_documents_that_the_template_would_drop_are_refused(model_named):
+    with pytest.raises(BadRequestError, match="no place for documents"):
+        model_named("strict").text([said("user", "?")], documents=[{"text": "Cork"}])
+
+
+def test_empty_fields_count_as_absent(model_named):
+    model, usual = model_named("strict"), tool_round({"city": "Cork"})
+    sparse = json.loads(json.dumps(usual))
+    sparse[0]["content"] = [{"text": "Weather?"}]
+    sparse[1]["tool_calls"][0]["type"] = ""
+    answer, empty_call = said("assistant", "Yes."), {"function_call": {"name": "", "arguments": ""}}
+    assert model.ids([*sparse, answer | empty_call]) == model.ids([*usual, answer])
 
 
 def test_an_assistants_text_cannot_open_or_end_a_turn(model):
