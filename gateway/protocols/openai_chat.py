@@ -24,6 +24,9 @@ from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import to_json
 from schemas.openai import ChatCompletion, ChatRequest
 
+_MOST_SILENT_IDS = 64
+"""An empty chunk follows this many ids that gave none, as clients time out between chunks."""
+
 
 def decode(body: ChatRequest) -> ChatTurn:
     options = decode_shared_options(body)
@@ -63,6 +66,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         "_sends_empty_chunks",
         "_shows_logprobs",
         "_shows_reasoning",
+        "_silent_ids",
     )
 
     def __init__(
@@ -76,6 +80,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         self._prompt_scores: Any = None
         """Known once the first choice is made, which may be while the reply is sent."""
         self._shows_reasoning = body.include_reasoning
+        self._silent_ids = 0
         self._is_legacy = bool(body.functions)
         self._calls = [CallWriter(custom_names, is_legacy=self._is_legacy) for _ in range(body.n)]
 
@@ -86,8 +91,11 @@ class ChatCompletionEncoder(OpenAIEncoder):
             delta = self._delta(update.index, events) if self._text else {}
         opening = self._open(update.index) if self._unopened else b""
         if not (self._sends_empty_chunks or update.finish_reason or any(delta.values())):
-            self._sent += len(update.token_ids)
-            return opening
+            self._silent_ids += len(update.token_ids)
+            if self._silent_ids < _MOST_SILENT_IDS:
+                self._sent += len(update.token_ids)
+                return opening
+            self._silent_ids = 0
         return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
 
     def choice(self, update: Update, message: Message) -> dict[str, Any]:

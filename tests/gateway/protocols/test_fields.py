@@ -13,7 +13,8 @@ from schemas.openai import ChatCompletion, ChatRequest, Completion, CompletionRe
 from tests.gateway.conversations.client import Client
 from tests.support.chats import chat_input
 from tests.support.memory_engine import breaks_after, chained
-from tests.support.sse import generate, refusal
+from tests.support.memory_gateway import MemoryGateway
+from tests.support.sse import generate, read_events, refusal
 
 BOS, EOS, END_OF_TURN = 0, 1, 3
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -59,6 +60,17 @@ def test_reasoning_can_be_left_out(sdk, engine, ids):
     deltas = [chunk.choices[0].delta for chunk in sdk.chat.completions.create(**ask, stream=True)]
     assert "".join(delta.content or "" for delta in deltas) == "up"
     assert not any(delta.model_extra for delta in deltas)
+
+
+def test_a_long_hidden_thought_is_no_silence(toy, ids):
+    with MemoryGateway(toy) as gateway:
+        thought = ids("<think>") + ids(" up") * 200
+        gateway.engines[0].script = [[i] for i in (*thought, *ids("</think>up"), END_OF_TURN)]
+        running = {"include_usage": True, "continuous_usage_stats": True}
+        options = {"include_reasoning": False, "stream": True, "stream_options": running}
+        events = list(read_events(post(gateway, CHAT, max_tokens=300, **options)))
+    counts = [event["data"]["usage"]["completion_tokens"] for event in events[:4]]
+    assert counts == [0, 64, 128, 192]
 
 
 def test_the_stop_can_stay_in_the_text(gateway, engine, ids):
