@@ -209,5 +209,7 @@ class ParsedReply:
         parser = self._parsers[update.index]
         if parser.stopped is not None:
             update.finish_reason, update.stop_reason = "stop", parser.stopped
-        if update.finish_reason == "stop" and parser.has_called:
+        # A call that one of the request's stops has cut is no call to run.
+        calls = parser.has_called if update.stop_reason is None else parser.has_whole_call
+        if update.finish_reason == "stop" and calls:
             update.finish_reason = "tool_calls"

@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from gateway.chat.events import MessageBuilder, PartDelta, PartEnd, PartStart
-from gateway.chat.families import known_families
+from gateway.chat.families import known_families, spellings
 from gateway.chat.messages import ChatInput, Message, Text, Tool
 from gateway.chat.parsing.base import TextOptions
 from gateway.chat.parsing.family_format import FamilyFormat
@@ -16,6 +16,7 @@ MARKER = re.compile(
     r"<\|[^<>]+>|<[^<>]+\|>|<｜[^<>｜D]+｜>|｜DSML｜|\[[/A-Z_]+\]|\]<\]minimax\[>\["
     r"|</?(?:[a-z]+:)?(?:think|tool_call|arg_key|arg_value)>"
 )
+WITH_CALLS = [name for name, family in known_families().items() if family.calls]
 ASKED = [Message("user", (Text("?"),))]
 
 
@@ -76,6 +77,29 @@ def replies_of(name, *, special=False, words=()):
     markers = {token: special for d in family.delimiters() for token in MARKER.findall(d)}
     tokenizer = stand_in(markers | {"<|other|>": True} | dict.fromkeys(words, False))
     return Replies(FamilyFormat(family, tokenizer), tokenizer)
+
+
+def written(delimiter, **values):
+    values = {"name": "find", "key": "text", "type": "true", "index": "0", "any": "x"} | values
+    return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], spellings(delimiter)[0])
+
+
+def around_a_value(name):
+    """What the family writes before and after the string that is a call's one argument."""
+    calls = known_families()[name].calls
+    if calls.argument:
+        start = written(calls.argument.open, type=calls.string_type)
+        end = written(calls.argument.close)
+    elif calls.syntax == "literals":
+        start, end = f"text{calls.assign}{calls.quote or chr(34)}", calls.quote or '"'
+    else:
+        start, end = '{"text": "', '"}'
+    if calls.syntax == "object":
+        start, end = f'{{"name": "find", "{written(calls.arguments_key)}": {start}', end + "}"
+    start, end = written(calls.open) + start, end + written(calls.close)
+    if calls.wrapper:
+        start, end = written(calls.wrapper.open) + start, end + written(calls.wrapper.close)
+    return start, end
 
 
 def parts_in(events):

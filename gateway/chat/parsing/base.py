@@ -32,6 +32,10 @@ class ReplyParser(Protocol):
         """Whether the reply so far has a tool call."""
 
     @property
+    def has_whole_call(self) -> bool:
+        """Whether it has one that was neither cut nor malformed."""
+
+    @property
     def reasoning_tokens(self) -> int:
         """How many of the ids so far are reasoning, with its delimiters."""
 

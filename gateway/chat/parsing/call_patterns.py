@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
-from gateway.chat.families import Calls, spellings
-from gateway.chat.parsing.cursor import Found
+from gateway.chat.families import Calls
+from gateway.chat.parsing.cursor import Found, MalformedError
 from gateway.chat.parsing.marks import Marks
 from gateway.chat.parsing.patterns import (
     AT_END,
@@ -17,6 +18,7 @@ from gateway.chat.parsing.patterns import (
 )
 
 _STRAY_TAG = Pattern(r"</[\w:]{1,32}>", "<")
+_PLAUSIBLE_NAME = re.compile(r"\w[\w .:/@-]*")
 
 
 class CallPatterns:
@@ -33,12 +35,9 @@ class CallPatterns:
         self.argument_closes = patterns_of(argument.close, marks) if argument else []
         self.firsts = in_a_row(self.wrapper_opens or [NOTHING], self.opens)
         """From the start of a first call up to its arguments."""
-        self.strays = {"tags": [_STRAY_TAG], "json": [literal("}")], "object": [literal("}")]}.get(
-            calls.syntax, []
-        )
+        self.strays = [_STRAY_TAG if argument else literal("}")]
         """What models write by mistake after a whole call."""
         self._syntax = calls.syntax
-        self._ends_with_name = spellings(calls.open)[0].rstrip().endswith("{name}")
 
     def confirmed(self, openings: list[Pattern]) -> list[Pattern]:
         """Where no marker shows that a call has started, its arguments must follow to show it."""
@@ -47,10 +46,19 @@ class CallPatterns:
         followers = [literal("{")] if self._syntax in ("json", "object") else self.argument_opens
         if self._syntax != "object":
             followers = [*followers, *self.closes, AT_END]
-        is_always_needed = self._syntax == "object" or self._ends_with_name
+        is_clear = self._syntax != "object"
         return [
-            p.before(followers) if is_always_needed or not p.has_marker else p for p in openings
+            p if is_clear and p.has_marker and not p.ends_with_name else p.before(followers)
+            for p in openings
         ]
+
+
+def tool_name_in(found: Found, declared: Collection[str], calls: Calls) -> str:
+    """A model may call a tool that it was not offered, but `<tool_call>.` in prose calls none."""
+    name = name_in(found, "name", declared, calls)
+    if name not in declared and not _PLAUSIBLE_NAME.fullmatch(name):
+        raise MalformedError
+    return name
 
 
 def name_in(found: Found, capture: str, declared: Collection[str], calls: Calls) -> str:

@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gateway.chat.families import Calls, spellings
-from gateway.chat.parsing.call_patterns import CallPatterns, name_in
+from gateway.chat.parsing.call_patterns import CallPatterns, tool_name_in
 from gateway.chat.parsing.cursor import Cursor, Found, MalformedError, Reading
 from gateway.chat.parsing.json_calls import ObjectCall, read_json_arguments
 from gateway.chat.parsing.json_values import Notation, ValueReader
 from gateway.chat.parsing.marks import Marks, has_mark
 from gateway.chat.parsing.parts import Parts
-from gateway.chat.parsing.patterns import AT_END, NOTHING, Choices, Pattern, in_a_row, literal
+from gateway.chat.parsing.patterns import (
+    AT_END,
+    NOTHING,
+    Choices,
+    Pattern,
+    any_of,
+    even_if_cut,
+    in_a_row,
+    literal,
+)
 from gateway.chat.parsing.shapes import Shape
 from gateway.chat.parsing.tag_calls import TagArguments, TagSyntax
 
 CALL_LABELS = ("call", "bare", "unwrapped", "unopened")
 _UNKNOWN_TOOL = Shape(None)
+_FIRST_KEY = Pattern(r'\{\s{0,64}"\w', "{")
+"""No string of valid JSON holds this, so it shows that a string has lost its closing quote."""
+_NAME_MEMBER = Pattern(r'\{\s{0,8}"name"\s?:\s?"[^"]{1,256}"\s?,', "{")
+_SHUT_OUT = Choices(member=[Pattern(r'(?P<end>)\s{0,64},\s{0,64}"', "")])
+"""After whole arguments, it shows that a stray brace has closed them too early."""
 
 
 class CallSyntax:
@@ -37,7 +51,14 @@ class CallSyntax:
         self.marks = marks
         p = CallPatterns(calls, marks)
         is_literals = calls.syntax == "literals"
-        self.notation = Notation.of_literals(marks, calls.quote) if is_literals else Notation(marks)
+        ends = [x for x in [*p.closes, *p.wrapper_closes] if x.has_marker or "<" in x.source]
+        next_call = any_of([*p.separators, NOTHING]).then(any_of([*p.firsts, *p.opens]))
+        if is_literals:
+            lost_quote = [] if is_strict else in_a_row(ends, p.firsts)
+            self.notation = Notation.of_literals(marks, calls.quote, ends, lost_quote)
+        else:
+            lost_quote = in_a_row(ends or [NOTHING], [next_call.then(_FIRST_KEY)])
+            self.notation = Notation(marks, lost_quote=Choices(end=[NOTHING.before(lost_quote)]))
         self.tags = None
         if calls.argument:
             self.tags = TagSyntax(calls, marks, message_ends, is_strict=is_strict)
@@ -62,18 +83,22 @@ class CallSyntax:
         further = p.confirmed(in_a_row([*p.separators, NOTHING], p.opens))
         last_separators = [x.before([*p.wrapper_closes, AT_END]) for x in p.separators]
         self.after_call = Choices(
-            close=[] if is_literals else p.closes,
-            wrapper_close=p.wrapper_closes,
+            close=even_if_cut([] if is_literals else p.closes),
+            wrapper_close=even_if_cut(p.wrapper_closes),
             **{"bare" if self.openings["bare"] else "call": further},
-            stray=p.strays + last_separators,
+            stray=even_if_cut(p.strays + last_separators),
         )
         self.after_wrapper = Choices(wrapper_close=clear_closes)
-        ends = [x for x in [*p.closes, *p.wrapper_closes] if x.has_marker or "<" in x.source]
         self.no_arguments = Choices(
             end=[NOTHING.before([*ends, *marked_up, *message_ends, AT_END])]
         )
+        self.is_list = calls.syntax == "object" and not ends
+        """Nothing but a separator stands between two calls."""
+        arguments_key = any_of(literal(f'"{key}"') for key in spellings(calls.arguments_key))
+        next_items = in_a_row(p.separators, [_NAME_MEMBER.then(arguments_key)])
         self.end_of_broken_call = Choices(
             close=ends,
+            next_item=[NOTHING.before([x]) for x in next_items if self.is_list],
             other=[NOTHING.before([x]) for x in [*marked_up, *message_ends] if x.stands_out],
         )
 
@@ -88,6 +113,7 @@ class CallReader:
         self._tools = tools
         self._parts = parts
         self._cursor = cursor
+        self._tags = syntax.tags and TagArguments(syntax.tags, cursor, parts.arguments)
         self._is_started = False
         """Whether the call that is being read has its name."""
 
@@ -113,6 +139,7 @@ class CallReader:
                 choices = self._syntax.after_wrapper
 
     def _read_one(self, opening: Found) -> Reading[bool]:
+        """False if what follows is text, and not the markup after a call."""
         cursor, parts = self._cursor, self._parts
         self._is_started = False
         cursor.start_recording(opening.text)
@@ -125,11 +152,14 @@ class CallReader:
                     raise MalformedError
                 cursor.unread(closing.text)
         except MalformedError:
-            if self._is_started and opening.label != "unopened":
-                yield from self._rest_of_broken_call()
-            elif cursor.position == start:
+            end = None
+            is_listed = self._syntax.is_list and opening.label == "call"
+            if cursor.position == start:
                 cursor.skip()  # Or the same opening would be found again.
-            return parts.give_up_call(cursor.stop_recording())
+            elif is_listed or (self._is_started and opening.label != "unopened"):
+                end = yield from self._rest_of_broken_call()
+            stays = parts.give_up_call(cursor.stop_recording())
+            return stays or (end is not None and end.label == "next_item")
         cursor.stop_recording()
         parts.end_call()
         return True
@@ -138,25 +168,26 @@ class CallReader:
         syntax, cursor, emit = self._syntax, self._cursor, self._parts.arguments
         calls, label = syntax.calls, opening.label
         may_be_prose = label in ("unwrapped", "unopened") and not has_mark(opening.text)
-        if may_be_prose and not self._parts.is_at_line_start:
+        if may_be_prose and not (self._parts.is_at_line_start or opening.text.startswith("\n")):
             raise MalformedError
         known_names = self._tools if may_be_prose or label == "bare" else None
 
         def start_call(name: str) -> None:
             self._is_started = True
+            if calls.syntax == "object" and (header := opening.captures.get("name")):
+                self._parts.text("" if header == name else header)  # It was text after all.
             self._parts.start_call(name, is_certain=label != "unopened")
 
         if calls.syntax == "object":
             keys = spellings(calls.arguments_key)
             yield from ObjectCall(cursor, syntax.notation, keys, start_call, emit).read(known_names)
             return
-        name = name_in(opening, "name", self._tools, calls)
+        name = tool_name_in(opening, self._tools, calls)
         if known_names is not None and name not in known_names:
             raise MalformedError
         start_call(name)
-        if syntax.tags:
-            shape = self._tools.get(name, _UNKNOWN_TOOL)
-            yield from TagArguments(syntax.tags, cursor, emit).read(shape)
+        if self._tags:
+            yield from self._tags.read(self._tools.get(name, _UNKNOWN_TOOL))
         elif calls.syntax == "literals":
             close = spellings(calls.close)[0]
             yield from ValueReader(cursor, syntax.notation, emit).members(calls.assign, close)
@@ -164,12 +195,16 @@ class CallReader:
             emit("{}")
         else:
             yield from read_json_arguments(cursor, syntax.notation, emit)
+            if (yield from cursor.match(_SHUT_OUT)):
+                raise MalformedError
 
-    def _rest_of_broken_call(self) -> Reading[None]:
+    def _rest_of_broken_call(self) -> Reading[Found | None]:
         """JSON goes on as it is written. Other syntaxes have no JSON for what follows a fault."""
         syntax, parts = self._syntax, self._parts
-        is_json = syntax.calls.syntax in ("json", "object")
-        yield from self._cursor.read_until(
-            syntax.end_of_broken_call,
-            lambda text: parts.arguments(syntax.marks.spell(text) if is_json else ""),
-        )
+        goes_on = self._is_started and syntax.calls.syntax in ("json", "object")
+
+        def emit(text: str) -> None:
+            if goes_on:
+                parts.arguments(syntax.marks.spell(text))
+
+        return self._cursor.read_until(syntax.end_of_broken_call, emit)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
-from gateway.chat.parsing.marks import ENDS
+from gateway.chat.parsing.marks import CUT, ENDS
 from gateway.chat.parsing.patterns import Choices, LetterSearch
 
 _Result = TypeVar("_Result")
@@ -109,19 +109,35 @@ class Cursor:
 
     def match(self, choices: Choices) -> Reading[Found | None]:
         """The choice that starts right here, if one does."""
-        while choices.could_match(self._text, self._at, partial=True):
+        while not (cut := self._match_cut(choices)):
+            if not choices.could_match(self._text, self._at, partial=True):
+                break
             may_grow = not self._text.endswith(tuple(ENDS))
             for label, matcher in choices.matchers:
                 if not (match := matcher(self._text, self._at, partial=may_grow)):
                     continue
                 if match.partial:
                     break
-                captures = match.groupdict()
-                start, self._at = self._at, match.start("end") if "end" in captures else match.end()
+                captures, start = match.groupdict(), self._at
+                self._at = match.starts("end")[0] if "end" in captures else match.end()
                 return Found(label, self._text[start : self._at], captures)
             else:
                 break
             yield
+        return cut
+
+    def _match_cut(self, choices: Choices) -> Found | None:
+        """The choice of which only the beginning was written, as a limit has ended the reply."""
+        text, start, end = self._text, self._at, len(self._text) - 1
+        if not text.endswith(CUT) or start == end:
+            return None
+        for (label, matcher), may_be_cut in zip(choices.matchers, choices.may_be_cut, strict=True):
+            match = matcher(text, start, end, partial=True)
+            if match and not match.partial:
+                break
+            if match and may_be_cut:
+                self._at = end
+                return Found(label, text[start:end], {})
         return None
 
     def read_until(self, choices: Choices, emit: Emit) -> Reading[Found | None]:

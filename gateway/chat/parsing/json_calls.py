@@ -82,7 +82,7 @@ class ObjectCall:
             letter = yield from cursor.peek()
             if letter in ",}":
                 cursor.skip()
-            if letter == "}" or (letter != "," and self._name and self._has_arguments):
+            if letter == "}" or (letter not in ',"' and self._name and self._has_arguments):
                 return  # Whole arguments make a call, also where the brace around them is missing.
             if letter != ",":
                 raise MalformedError

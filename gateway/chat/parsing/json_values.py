@@ -12,12 +12,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 
+from pydantic_core import from_json
+
 from gateway.chat.parsing.cursor import Cursor, Emit, MalformedError, Reading
-from gateway.chat.parsing.marks import ANY_MARK, END, ENDS, Marks
-from gateway.chat.parsing.patterns import Choices, Pattern, letter_search, literal
+from gateway.chat.parsing.marks import ANY_MARK, END, ENDS, Marks, has_mark
+from gateway.chat.parsing.patterns import NOTHING, Choices, Pattern, letter_search, literal
 
 MAX_DEPTH = 128
 """Of lists and objects. A deeper value could not be sent back in a history."""
+_LONGEST_MENDED = 16 << 10
+"""Of a text that was held back. Mending a longer one at once would hold the event loop."""
 KEYWORDS = {"true": "true", "false": "false", "null": "null"} | {
     "True": "true",
     "False": "false",
@@ -26,6 +30,7 @@ KEYWORDS = {"true": "true", "false": "false", "null": "null"} | {
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 _IN_STRING = {quote: letter_search(rf'{quote}"\\\x00-\x1f{ANY_MARK}') for quote in "\"'"}
+_TRIPLE = {quote: Choices(triple=[literal(quote * 3)]) for quote in "\"'"}
 _AFTER_WORD = letter_search(rf"\s,:\]}}){ANY_MARK}<")
 _AFTER_BARE_KEY = {sign: letter_search(rf"{sign},{{}}\n{ANY_MARK}") for sign in ":="}
 _ESCAPES = Choices(
@@ -44,14 +49,19 @@ class Notation:
     """If not, the model's white space means nothing, and JSON's usual spacing replaces it."""
     opens_raw_string: Choices | None = None
     closes_raw_string: Choices | None = None
+    lost_quote: Choices | None = None
+    """Inside a string: the end of this call and the start of the next."""
 
     @classmethod
-    def of_literals(cls, marks: Marks, raw_quote: str) -> Notation:
+    def of_literals(
+        cls, marks: Marks, raw_quote: str, call_ends: list[Pattern], lost_quote: list[Pattern]
+    ) -> Notation:
         if not raw_quote:
             return cls(marks, is_json=False)
         quote = literal(marks.mark(raw_quote))
-        closing = quote.before(map(literal, ",:]})" + ENDS))
-        return cls(marks, False, Choices(quote=[quote]), Choices(quote=[closing]))
+        closing = quote.before([*map(literal, ",:]})" + ENDS), *call_ends])
+        closes = Choices(quote=[closing], lost=[NOTHING.before([x]) for x in lost_quote])
+        return cls(marks, False, Choices(quote=[quote]), closes)
 
 
 def inside_string(text: str, marks: Marks) -> str:
@@ -71,7 +81,7 @@ class ValueReader:
 
     def value(self, depth: int = 0) -> Reading[None]:
         letter = yield from self._cursor.peek()
-        if letter not in "{[":
+        if letter not in ("{[" if self._notation.is_json else "{[("):
             if not (yield from self._string()):
                 yield from self._word()
         elif depth == MAX_DEPTH:
@@ -81,7 +91,9 @@ class ValueReader:
             yield from self.members(":", "}", depth)
         else:
             self._cursor.skip()
-            yield from self._items("[]", "]", lambda: self.value(depth + 1))
+            yield from self._items(
+                "[]", "]" if letter == "[" else ")", lambda: self.value(depth + 1)
+            )
 
     def members(self, assign: str, close: str, depth: int = 0) -> Reading[None]:
         """An object whose opening bracket has been read."""
@@ -143,27 +155,34 @@ class ValueReader:
         """False if none starts here."""
         cursor, emit, notation = self._cursor, self._emit, self._notation
         if (quote := (yield from cursor.peek())) in _IN_STRING:
-            cursor.skip()
+            is_triple = not notation.is_json and (yield from cursor.match(_TRIPLE[quote]))
+            if not is_triple:
+                cursor.skip()
             emit('"')
-            yield from self._rest_of_string(quote)
+            yield from self._rest_of_string(quote, is_triple=bool(is_triple))
         elif notation.opens_raw_string and (yield from cursor.match(notation.opens_raw_string)):
             assert notation.closes_raw_string
             emit('"')
-            if not (yield from cursor.read_until(notation.closes_raw_string, self._emit_raw)):
+            end = yield from cursor.read_until(notation.closes_raw_string, self._emit_raw)
+            if end is None or end.label == "lost":
                 raise MalformedError
         else:
             return False
         emit('"')
         return True
 
-    def _rest_of_string(self, quote: str) -> Reading[None]:
-        cursor = self._cursor
+    def _rest_of_string(self, quote: str, *, is_triple: bool) -> Reading[None]:
+        cursor, lost_quote = self._cursor, self._notation.lost_quote if quote == '"' else None
         while (letter := (yield from cursor.read_to(_IN_STRING[quote], self._emit))) not in ENDS:
             if letter == "\\" and (escape := (yield from cursor.match(_ESCAPES))):
                 self._emit_escape(escape.label, escape.text, quote)
                 continue
+            if lost_quote and has_mark(letter) and (yield from cursor.match(lost_quote)):
+                break
+            if is_triple and (yield from cursor.match(_TRIPLE[quote])):
+                return
             cursor.skip()
-            if letter == quote:
+            if letter == quote and not is_triple:
                 return
             if letter == "\\" and (yield from cursor.peek()) in ENDS:
                 self._emit(letter)
@@ -208,8 +227,19 @@ class JsonCopier:
             self._is_valid = False
 
 
+def is_valid_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
 def as_json(text: str, marks: Marks) -> str | None:
     """The one value that `text` is, with its slips mended, or None."""
+    if len(text) > _LONGEST_MENDED:
+        spelled = marks.spell(text)
+        return spelled if is_valid_json(spelled) else None
     pieces: list[str] = []
     copier = JsonCopier(marks, pieces.append)
     copier.feed(text)

@@ -14,9 +14,9 @@ from typing import Literal
 from gateway.chat.families import Family, Span
 from gateway.chat.parsing.calls import CALL_LABELS, CallReader, CallSyntax
 from gateway.chat.parsing.cursor import Cursor, Found, Reading
-from gateway.chat.parsing.marks import Marks
+from gateway.chat.parsing.marks import ENDS, Marks, has_mark
 from gateway.chat.parsing.parts import Parts
-from gateway.chat.parsing.patterns import Choices, Pattern, patterns_of
+from gateway.chat.parsing.patterns import Choices, Pattern, even_if_cut, patterns_of
 from gateway.chat.parsing.rehearsal import Rehearsal
 from gateway.chat.parsing.shapes import Shape
 
@@ -35,26 +35,45 @@ class Layout:
         text_opens, text_closes = _sides(family.text, marks)
         next_message = [p for p in patterns_of(family.next_message, marks) if p.source]
         message_ends = [*text_closes, *next_message]
+        self.has_messages = bool(next_message)
         self.calls = None
         if family.calls and with_calls:
             self.calls = CallSyntax(family.calls, marks, message_ends, is_strict=is_strict)
         openings = self.calls.openings if self.calls else {}
         openings_in_text = {
-            label: [p for p in patterns if p.stands_out or p.first_letter == "{"]
+            label: _standing_out(patterns)
             for label, patterns in openings.items()
             if label != "bare"
         }
+        if openings:  # These start as prose does. A plain letter is too common to stop at.
+            openings_in_text["unopened"] = [
+                p.after_newline() if p.first_letter.isalpha() else p
+                for p in openings["unopened"]
+                if p.first_letter
+            ]
 
-        markup = [*thought_closes, *text_opens, *message_ends]
-        self.at_boundary = Choices(**openings, thought=thought_opens, markup=markup)
+        # In a family with messages a header stands at each boundary, however it starts.
+        as_header = even_if_cut if next_message else _cut_after_marker
+        headers = {
+            "thought": as_header(thought_opens),
+            "text": as_header(text_opens),
+            "end": _cut_after_marker([*thought_closes, *message_ends]),
+        }
+        self.at_boundary = Choices(**openings, **headers)
+        self.headers = Choices(**headers)
+        self.shares_headers = bool(next_message and family.calls and family.calls.syntax == "json")
+        """Whether the header of a call could also be that of a text or a thought."""
         anywhere = family.thinks_anywhere and not is_typed
         self.in_text = Choices(
             **({} if is_typed else openings_in_text),
-            thought=_standing_out(thought_opens if anywhere else []),
-            markup=_standing_out(markup if anywhere else [*text_opens, *message_ends]),
+            thought=_in_text(thought_opens if anywhere else []),
+            text=_in_text(text_opens),
+            end=_in_text([*(thought_closes if anywhere else []), *message_ends]),
         )
         self.thought_open = Choices(thought=thought_opens)
-        other_parts = _standing_out([*text_opens, *next_message])
+        thought_closes = _cut_after_marker(thought_closes)
+        own_messages = openings.get("call", []) if next_message else []
+        other_parts = _standing_out([*text_opens, *next_message, *own_messages])
         self.end_of_thought = Choices(close=thought_closes, other_part=other_parts)
         self.in_thought = Choices(close=thought_closes, other_part=other_parts, **openings_in_text)
 
@@ -85,16 +104,31 @@ class LayoutReader:
             found = found or (yield from cursor.read_until(layout.in_text, parts.text))
             if found is None:
                 return
-            is_at_boundary = True
+            if layout.shares_headers and found.label == "call":
+                found = yield from self._call_or_message(found, cursor)
+            is_at_boundary = not (found.label == "text" and layout.has_messages)
             if calls and found.label in CALL_LABELS:
                 is_at_boundary = yield from calls.read(found)
-            elif found.label == "markup":
+            elif found.label in ("text", "end"):
                 parts.delimiter()
             elif found.label == "thought" and may_think:
                 yield from self._thought(parts, cursor, is_new=True)
             else:
                 parts.text(found.text)
                 is_at_boundary = False
+
+    def _call_or_message(self, header: Found, cursor: Cursor) -> Reading[Found]:
+        """Models also address a text or a thought to `user` or `assistant`, which are no tools."""
+        if header.captures["name"] in self.tools:
+            return header
+        space = yield from cursor.space()
+        letter = yield from cursor.peek()
+        cursor.unread(space)
+        if letter in "{" + ENDS:
+            return header
+        cursor.unread(header.text)
+        found = yield from cursor.match(self.layout.headers)
+        return found or (yield from cursor.match(self.layout.at_boundary)) or header
 
     def _thought(self, parts: Parts, cursor: Cursor, *, is_new: bool) -> Reading[None]:
         layout = self.layout
@@ -127,3 +161,12 @@ def _sides(span: Span | None, marks: Marks) -> tuple[list[Pattern], list[Pattern
 
 def _standing_out(patterns: list[Pattern]) -> list[Pattern]:
     return [pattern for pattern in patterns if pattern.stands_out]
+
+
+def _cut_after_marker(patterns: list[Pattern]) -> list[Pattern]:
+    """What follows a marker is markup, also if a limit cuts it. A lone `<` may well be text."""
+    return [even_if_cut([p])[0] if has_mark(p.first_letter) else p for p in patterns]
+
+
+def _in_text(patterns: list[Pattern]) -> list[Pattern]:
+    return _cut_after_marker(_standing_out(patterns))

@@ -2,6 +2,9 @@
 
 Each added token that a format uses as a delimiter becomes a mark: one lone surrogate, which no
 decoded text can hold. The delimiters are rewritten in the same way. So only the token matches.
+
+Any other special token becomes a mark for each of its letters. It is then kept in a call's value
+and skipped in text, although a reader may learn only later which of the two it was in.
 """
 
 from __future__ import annotations
@@ -11,13 +14,14 @@ from collections.abc import Iterable
 
 from detok import Tokenizer
 
+_FIRST_LETTER_MARK = 0xD800
 _FIRST_MARK = 0xDC00
 END = "\udffd"
 """Follows the last text of a reply that the model ended."""
 CUT = "\udffe"
 """Follows the last text of a reply that a limit or a stop string ended."""
 ENDS = END + CUT
-ANY_MARK = "\udc00-\udfff"
+ANY_MARK = "\ud800-\udfff"
 """For a character class. It also has both ends."""
 
 
@@ -40,14 +44,23 @@ class Marks:
             code: "" if added[token] in tokenizer.special_ids else token
             for code, token in self.spellings.items()
         }
+        letters = {*"".join(token for token in added if added[token] in tokenizer.special_ids)}
+        by_code = dict(zip(range(_FIRST_LETTER_MARK, _FIRST_MARK), sorted(letters), strict=False))
+        self._by_letter = {ord(letter): code for code, letter in by_code.items()}
+        self.spellings |= by_code
+        self.spellings_without_special |= dict.fromkeys(by_code, "")
 
     def mark(self, text: str) -> str:
         """`text` as a reader sees it, if each marker in it is written with its token."""
         return self._pattern.sub(lambda match: self._by_token[match[0]], text)
+
+    def mark_special(self, token: str) -> str:
+        """For a special token that is no delimiter."""
+        return token.translate(self._by_letter)
 
     def spell(self, marked: str) -> str:
         return marked if marked.isascii() else marked.translate(self.spellings)
 
 
 def has_mark(text: str) -> bool:
-    return any(_FIRST_MARK <= ord(letter) <= 0xDFFF for letter in text)
+    return any(_FIRST_LETTER_MARK <= ord(letter) <= 0xDFFF for letter in text)

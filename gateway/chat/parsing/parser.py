@@ -78,6 +78,10 @@ class SyntaxParser:
     def has_called(self) -> bool:
         return self._parts.has_called
 
+    @property
+    def has_whole_call(self) -> bool:
+        return self._parts.has_whole_call
+
     def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
         parts = self._parts
         for token_id in token_ids:
@@ -116,10 +120,13 @@ class SyntaxParser:
 
     def _text_of_special(self, token_id: int) -> str:
         """One that is no delimiter. In a call it is part of a value, so it is never skipped."""
-        if self._syntax.options.skip_special_tokens and not self._parts.is_in_call:
-            return ""
-        spelling = self._syntax.tokenizer.token_bytes(token_id).decode(errors="replace")
-        return self._stream.flush() + spelling
+        syntax, parts = self._syntax, self._parts
+        spelling = syntax.tokenizer.token_bytes(token_id).decode(errors="replace")
+        if not syntax.options.skip_special_tokens:
+            return self._stream.flush() + spelling
+        if parts.is_in_call or parts.is_thinking:  # A thought may end in a call.
+            return self._stream.flush() + syntax.marks.mark_special(spelling)
+        return ""
 
     def _feed_until_stop(self, text: str) -> None:
         if self.stopped is not None:

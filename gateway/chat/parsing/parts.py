@@ -58,7 +58,7 @@ class PartWriter:
         self.events = EventWriter()
         self.is_thinking = False
         self.is_in_call = False
-        self.has_called = False
+        self.has_called = self.has_whole_call = False
         self.may_stop = True
         self.stopped: str | None = None
         self._options = options
@@ -106,18 +106,18 @@ class PartWriter:
             self.events.add("call", text)
 
     def end_call(self) -> None:
-        waiting, self._waiting_call, self.is_in_call = self._waiting_call, None, False
-        if waiting and self._calls_left == 0:
-            self.delimiter()
-        elif waiting:
+        waiting = self._waiting_call
+        self._waiting_call = None
+        if waiting and self._calls_left != 0:
             self._announce(waiting[0])
             self.arguments("".join(waiting[1:]))
-        self.events.end()
+        self.has_whole_call = self.has_called
+        self._leave_call()
 
     def give_up_call(self, written: str) -> bool:
         stays = self.is_in_call and (self._waiting_call is None or self._calls_left == 0)
         if stays:
-            self.end_call()
+            self._leave_call()
         else:
             self._waiting_call, self.is_in_call = None, False
             self.text(written)
@@ -127,6 +127,11 @@ class PartWriter:
         if self._space and self._space_before_delimiter is None and not self.is_thinking:
             self._add_content("".join(self._space))
         self._flush_stops()
+        self.events.end()
+
+    def _leave_call(self) -> None:
+        self._waiting_call, self.is_in_call = None, False
+        self.delimiter()
         self.events.end()
 
     def _announce(self, name: str) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import regex
 
@@ -19,6 +19,10 @@ LetterSearch = Callable[..., re.Match[str] | None]
 """The `search` of a pattern for one letter. It must find both ends of a reply."""
 
 _SPACE = r"\s{0,64}+"
+_GO_ON = f"(?!{CUT})"
+"""Where a literal directly follows a lazy repeat, `regex` finds partial matches that are none."""
+_WORD = rf"""[^\s\p{{Ps}}\p{{Pe}}<,\u3002\uff0c{ANY_MARK}]{{1,256}}+"""
+"""A name with no delimiter on one side. Prose is held back only while it could be one."""
 _PIECES = re.compile(r"(\{(?:name|key|type|index|any)\}|\s+)")
 
 
@@ -30,6 +34,12 @@ class Pattern:
     first_letter: str
     """Empty if it has no fixed one."""
     has_marker: bool = False
+    may_be_cut: bool = False
+    """Its beginning counts for it, where a limit ends the reply."""
+
+    @property
+    def ends_with_name(self) -> bool:
+        return self.source.endswith(_WORD + ")")
 
     @property
     def stands_out(self) -> bool:
@@ -62,11 +72,16 @@ NOTHING, AT_END, AT_CUT = literal(""), literal(END), literal(CUT)
 
 
 def any_of(patterns: Iterable[Pattern]) -> Pattern:
-    return Pattern(f"(?:{'|'.join(p.source for p in patterns) or '(?!)'})", "")
+    sources = [p.source for p in patterns] or ["(?!)"]
+    return Pattern(f"(?:{'|'.join(sources)})", "")
 
 
 def in_a_row(firsts: Iterable[Pattern], seconds: list[Pattern]) -> list[Pattern]:
     return [first.then(second) for first in firsts for second in seconds]
+
+
+def even_if_cut(patterns: Iterable[Pattern]) -> list[Pattern]:
+    return [replace(pattern, may_be_cut=True) for pattern in patterns]
 
 
 def patterns_of(delimiter: Delimiter, marks: Marks | None) -> list[Pattern]:
@@ -84,14 +99,13 @@ def _compile(text: str) -> Pattern:
         elif piece == "{index}":
             source += r"\d{1,9}"
         elif piece == "{any}":
-            source += f"[^\n{ENDS}{text[-1] if has_mark(text[-1]) else ''}]{{0,64}}?"
+            source += f"[^\n{ENDS}{text[-1] if has_mark(text[-1]) else ''}]{{0,64}}?{_GO_ON}"
         elif not _PIECES.fullmatch(piece):
             source += regex.escape(piece)
-        elif number + 1 == len(pieces) or pieces[number + 1].isspace():
-            source += rf"(?P<{piece[1:-1]}>[^\s<{ANY_MARK}]{{1,256}}+)"
+        elif number in (0, len(pieces) - 1) or pieces[number + 1].isspace():
+            source += f"(?P<{piece[1:-1]}>{_WORD})"
         else:
-            breaks = r"\n" if number else r"\s"
-            source += rf"(?P<{piece[1:-1]}>[^{breaks}{ANY_MARK}]{{1,256}}?)"
+            source += rf"(?P<{piece[1:-1]}>[^\n{ANY_MARK}]{{1,256}}?){_GO_ON}"
     is_open_ended = not pieces or _PIECES.fullmatch(pieces[0])
     return Pattern(source, "" if is_open_ended else text[0], has_mark(text))
 
@@ -103,11 +117,12 @@ def letter_search(character_class: str) -> LetterSearch:
 class Choices:
     """What may come next, as patterns with labels. The first that matches wins."""
 
-    __slots__ = ("could_match", "find_first_letter", "matchers")
+    __slots__ = ("could_match", "find_first_letter", "matchers", "may_be_cut")
 
     def __init__(self, **labelled: Iterable[Pattern]) -> None:
         pairs = [(label, p) for label, group in labelled.items() for p in group if p.source]
         self.matchers = [(label, regex.compile(p.source).match) for label, p in pairs]
+        self.may_be_cut = [p.may_be_cut for _, p in pairs]
         self.could_match = regex.compile(any_of(p for _, p in pairs).source).match
         self.find_first_letter = letter_search(
             re.escape("".join({p.first_letter for _, p in pairs}))

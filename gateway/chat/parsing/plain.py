@@ -13,7 +13,7 @@ class PlainParser:
 
     __slots__ = ("_has_started",)
 
-    has_called = False
+    has_called = has_whole_call = False
     reasoning_tokens = 0
     stopped = None
 

@@ -12,21 +12,21 @@ from typing import Any
 from urllib.parse import unquote
 
 Kinds = frozenset[str]
-ANY_KIND: Kinds = frozenset({"string", "number", "boolean", "null", "array", "object"})
+ANY_KIND: Kinds = frozenset({"string", "integer", "fraction", "boolean", "null", "array", "object"})
 
 _KIND_OF_VALUE: dict[type, str] = {
     str: "string",
-    int: "number",
-    float: "number",
+    int: "integer",
+    float: "fraction",
     bool: "boolean",
     type(None): "null",
     list: "array",
     dict: "object",
 }
-_KIND_OF_TYPE = (
-    {kind: kind for kind in ANY_KIND}
-    | {"integer": "number"}
-    | {python_type.__name__: kind for python_type, kind in _KIND_OF_VALUE.items()}
+_KINDS_OF_TYPE = (
+    {kind: {kind} for kind in ANY_KIND}
+    | {python_type.__name__: {kind} for python_type, kind in _KIND_OF_VALUE.items()}
+    | {name: {"integer", "fraction"} for name in ("number", "float")}
 )
 """Some clients write Python's names for types."""
 _MAX_DEPTH = 64
@@ -35,16 +35,17 @@ _MAX_DEPTH = 64
 class Shape:
     """The schemas that may describe one value."""
 
-    def __init__(self, root: Any, schemas: list[Any] | None = None) -> None:
-        """With no `schemas`, the value is the whole of the arguments that `root` describes."""
-        self._root = root
-        self._schemas = [root] if schemas is None else schemas
+    def __init__(self, *schemas: Any, outer: Shape | None = None) -> None:
+        """With no `outer` value, it is the whole of the arguments, which have one schema."""
+        self._schemas = schemas
+        self._root: Any = outer._root if outer else schemas[0]
+        self._known: dict[int, Kinds] = outer._known if outer else {}
+        """The kinds of each node that has been visited, by its `id`."""
         self._members: dict[str | None, Shape] = {}
 
     @cached_property
     def kinds(self) -> Kinds:
-        known: dict[int, Kinds] = {}
-        each = [self._kinds_of(schema, known, 0) for schema in self._schemas]
+        each = [self._kinds_of(schema, 0) for schema in self._schemas]
         return frozenset[str]().union(*(k for k in each if k != ANY_KIND)) or ANY_KIND
 
     @cached_property
@@ -59,13 +60,13 @@ class Shape:
     def member(self, key: str) -> Shape:
         name = key if key in self.properties else None
         if name not in self._members:
-            schemas = self.properties.get(key) or self._values_of("additionalProperties")
-            self._members[name] = Shape(self._root, schemas)
+            schemas = self.properties.get(key) or self._other_members()
+            self._members[name] = Shape(*schemas, outer=self)
         return self._members[name]
 
     def item(self, index: int) -> Shape:
         by_place = [places[index] for places in self._tuples if index < len(places)]
-        return Shape(self._root, by_place) if by_place else self._any_item
+        return Shape(*by_place, outer=self) if by_place else self._any_item
 
     @cached_property
     def _tuples(self) -> list[list[Any]]:
@@ -74,7 +75,12 @@ class Shape:
 
     @cached_property
     def _any_item(self) -> Shape:
-        return Shape(self._root, self._values_of("items"))
+        return Shape(*self._values_of("items"), outer=self)
+
+    def _other_members(self) -> list[Any]:
+        """The schemas of all patterns, as it could take long to run a client's pattern on a key."""
+        patterns = [p for p in self._values_of("patternProperties") if isinstance(p, dict)]
+        return self._values_of("additionalProperties") + [s for p in patterns for s in p.values()]
 
     def _values_of(self, keyword: str) -> list[Any]:
         return [branch[keyword] for branch in self._branches if keyword in branch]
@@ -87,22 +93,23 @@ class Shape:
         while waiting:
             if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
                 found[id(schema)] = schema
-                waiting.append(self._referred_to(schema))
+                waiting += [self._referred_to(schema), schema.get("then"), schema.get("else")]
                 for keyword in ("allOf", "anyOf", "oneOf"):
                     waiting += _list(schema.get(keyword))
         return list(found.values())
 
-    def _kinds_of(self, schema: Any, known: dict[int, Kinds], depth: int) -> Kinds:
+    def _kinds_of(self, schema: Any, depth: int) -> Kinds:
+        known = self._known
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return ANY_KIND
         if id(schema) not in known:
             known[id(schema)] = frozenset()  # A cycle adds no kind.
             kinds = ANY_KIND.intersection(*_own_limits(schema))
             for part in (self._referred_to(schema), *_list(schema.get("allOf"))):
-                kinds &= self._kinds_of(part, known, depth + 1)
+                kinds &= self._kinds_of(part, depth + 1)
             for keyword in ("anyOf", "oneOf"):
                 if options := _list(schema.get(keyword)):
-                    kinds &= {k for o in options for k in self._kinds_of(o, known, depth + 1)}
+                    kinds &= {k for o in options for k in self._kinds_of(o, depth + 1)}
             known[id(schema)] = kinds | {"null"} if schema.get("nullable") is True else kinds
         return known[id(schema)]
 
@@ -123,7 +130,7 @@ class Shape:
 def _own_limits(schema: dict[str, Any]) -> Iterator[set[str]]:
     stated = schema.get("type")
     names = [name.lower() for name in _list(stated) or [stated] if isinstance(name, str)]
-    if kinds := {_KIND_OF_TYPE[name] for name in names if name in _KIND_OF_TYPE}:
+    if kinds := {kind for name in names for kind in _KINDS_OF_TYPE.get(name, ())}:
         yield kinds
     elif "properties" in schema or "items" in schema:
         yield {"object" if "properties" in schema else "array"}

@@ -6,14 +6,15 @@ may follow a value, and a missing one is made up for only where no other reading
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from json.encoder import encode_basestring
 
 from gateway.chat.families import Calls, spellings
 from gateway.chat.parsing.call_patterns import CallPatterns, name_in
 from gateway.chat.parsing.cursor import Cursor, Emit, Found, MalformedError, Reading
 from gateway.chat.parsing.json_values import MAX_DEPTH, Notation, ValueReader
-from gateway.chat.parsing.marks import Marks
+from gateway.chat.parsing.marks import ANY_MARK, CUT, ENDS, Marks
 from gateway.chat.parsing.patterns import (
     AT_CUT,
     AT_END,
@@ -28,6 +29,8 @@ from gateway.chat.parsing.shapes import ANY_KIND, Kinds, Shape
 from gateway.chat.parsing.tag_values import TagValue
 
 _STRING: Kinds = frozenset({"string"})
+_MOST_PLACES_AHEAD = 4096
+"""Where a tag could start. To go back over more at once would hold the event loop."""
 
 
 class TagSyntax:
@@ -50,11 +53,10 @@ class TagSyntax:
             """With the newline that is markup, where the family writes one."""
             return [x.after_newline() for x in patterns if self.skips_newline] + patterns
 
-        def unread(pattern: Pattern, followers: list[Pattern]) -> Pattern:
+        def unread(patterns: list[Pattern]) -> list[Pattern]:
             """In place of a closing tag. Unless a marker shows it, it must start a line."""
-            is_clear = pattern.has_marker and not self.skips_newline
-            whole = pattern.then(any_of(followers)) if followers else pattern
-            return (NOTHING if is_clear else literal("\n")).before([whole])
+            clear = [x for x in patterns if x.has_marker and not self.skips_newline]
+            return [literal("\n").before(patterns), *(NOTHING.before([x]) for x in clear)]
 
         ends = [*p.wrapper_closes, *unconfirmed, AT_END]
         self.between_values = Choices(
@@ -63,27 +65,39 @@ class TagSyntax:
             closes_element=p.argument_closes if calls.syntax == "elements" else [],
             opens=p.argument_opens,
         )
-        last_words = [
-            *in_a_row([NOTHING, *p.wrapper_closes], [*unconfirmed, AT_END]),
-            *message_ends,
-        ]
+        no_text = any_of([*unconfirmed, AT_END, *message_ends])
+        last_tags = [*p.closes, *in_a_row(p.closes, p.wrapper_closes), *p.wrapper_closes]
+        next_key, unclosed = unread(p.argument_opens), unread(in_a_row(last_tags, [no_text]))
         closes = at_edge(p.argument_closes)
+        cut_tag = Pattern(f"(?:[<{ANY_MARK}][^\n{ENDS}]{{0,300}})?{CUT}", "")
+        cut = [x.before([cut_tag]) for x in closes]
+        end_of_call = [x.before([*p.closes, *p.wrapper_closes]) for x in closes]
+        quoted_call = [x for x in in_a_row(p.opens, p.argument_opens) if x.stands_out]
         self.in_value = Choices(
-            end=[x.before([*p.argument_opens, *unconfirmed, AT_END, AT_CUT]) for x in closes],
-            end_of_call=[x.before([*p.closes, *p.wrapper_closes]) for x in closes],
-            next_key=[unread(x, []) for x in p.argument_opens],
-            unclosed=[unread(x, last_words) for x in p.closes],
-            quoted_call=[x for x in in_a_row(p.opens, p.argument_opens) if x.stands_out],
+            end=[x.before([*p.argument_opens, *unconfirmed, AT_END]) for x in closes],
+            end_of_call=end_of_call,
+            cut=cut,
+            next_key=next_key,
+            unclosed=unclosed,
+            quoted_call=quoted_call,
         )
         if is_strict:
-            self.in_value = Choices(end=[x.before([*p.argument_opens, *p.closes]) for x in closes])
+            self.in_value = Choices(
+                end=[x.before([*p.argument_opens, *p.closes]) for x in closes], cut=cut
+            )
         self.after_likely_end = Choices(
-            goes_on=[x.before([*p.argument_opens, *p.closes]) for x in closes],
-            ended=[x for x in [*next_calls, *message_ends] if x.stands_out],
+            end_of_call=end_of_call,
+            end_of_value=[x.before(p.argument_opens) for x in closes],
+            call_with_values=quoted_call,
+            other_start=[x for x in [*next_calls, *message_ends] if x.stands_out],
         )
         tags = [*p.argument_opens, *p.argument_closes]
         followers = [literal(x.first_letter) for x in tags] + [AT_END, AT_CUT]
-        self.in_element = Choices(close=[x.before(followers) for x in p.argument_closes])
+        self.in_element = Choices(
+            close=[x.before(followers) for x in p.argument_closes],
+            unclosed=[] if is_strict else unclosed,
+            next_key=[] if is_strict else next_key,
+        )
         self.first_child = Choices(
             empty=[NOTHING.before(p.argument_closes)], child=[NOTHING.before(p.argument_opens)]
         )
@@ -93,12 +107,14 @@ class TagSyntax:
 
 
 class TagArguments:
-    """Reads one call's arguments."""
+    """Reads the arguments of one reply's calls."""
 
     def __init__(self, syntax: TagSyntax, cursor: Cursor, emit: Emit) -> None:
         self._syntax = syntax
         self._cursor = cursor
         self._emit = emit
+        self._may_look_past_calls = True
+        """False once that was in vain, as doing it for every call would be quadratic."""
 
     def read(self, shape: Shape) -> Reading[None]:
         """Up to and including the call's closing tag, if it has one."""
@@ -109,7 +125,9 @@ class TagArguments:
             key = self._start_member(found, shape, is_first=not keys)
             keys.add(key)
             if syntax.calls.syntax == "elements":
-                yield from self._element(key, shape.member(key), 1)
+                yield from self._element(
+                    key, shape.member(key), 1, partial(_is_still_to_come, shape, keys)
+                )
                 continue
             if syntax.skips_newline and (yield from cursor.peek()) == "\n":
                 cursor.skip()
@@ -144,7 +162,7 @@ class TagArguments:
         cursor, is_quoting = self._cursor, False
         while found := (yield from cursor.read_until(self._syntax.in_value, value.add)):
             if found.label == "end_of_call":
-                if (yield from self._has_really_ended(found, value)):
+                if (yield from self._has_really_ended(found, value, is_quoting=is_quoting)):
                     return
                 is_quoting = False
                 continue
@@ -152,31 +170,62 @@ class TagArguments:
                 is_quoting = True
             elif not found.captures.get("key") or (found.label == "end" and not is_quoting):
                 return
-            else:  # Only a key that is still to come shows that this value has ended.
+            else:
                 key = self._syntax.key_in(found, shape.properties)
-                if key in shape.properties and key not in keys:
+                if _is_still_to_come(shape, keys, key):
                     return
-            value.add(found.text)
-            if not found.text:
-                value.add((yield from cursor.peek()))
-                cursor.skip()
+            yield from self._keep(found, value)
         value.give_as_string()
         raise MalformedError
 
-    def _has_really_ended(self, closing: Found, value: TagValue) -> Reading[bool]:
-        """A value that only quotes the end of a call closes again before another call starts."""
-        ahead: list[str] = []
-        found = yield from self._cursor.read_until(self._syntax.after_likely_end, ahead.append)
-        if found:
-            self._cursor.unread(found.text)
-        if found and found.label == "goes_on":
-            value.add("".join([closing.text, *ahead]))
-            return False
-        self._cursor.unread("".join(ahead))
-        return True
+    def _keep(self, tag: Found, value: TagValue) -> Reading[None]:
+        """For a tag that has turned out to be part of the value."""
+        value.add(tag.text)
+        if not tag.text:  # Or it would be found again.
+            value.add((yield from self._cursor.peek()))
+            self._cursor.skip()
 
-    def _element(self, key: str, shape: Shape, depth: int) -> Reading[None]:
-        """An element whose opening tag has been read."""
+    def _has_really_ended(
+        self, closing: Found, value: TagValue, *, is_quoting: bool
+    ) -> Reading[bool]:
+        """A value that only quotes the end of a call closes again before another call starts.
+
+        If it `is_quoting` a whole call, it may quote more, so their tags are counted off in pairs.
+        """
+        cursor, choices = self._cursor, self._syntax.after_likely_end
+        looks_past_calls = is_quoting and self._may_look_past_calls
+        ahead: list[str] = []
+        open_calls = 0
+        for _ in range(_MOST_PLACES_AHEAD):
+            letter = yield from cursor.read_to(choices.find_first_letter, ahead.append)
+            found = yield from cursor.match(choices)
+            label, text = (found.label, found.text) if found else ("", "")
+            if label in ("end_of_call", "end_of_value") and not open_calls:
+                cursor.unread(text)
+                break
+            if letter in ENDS or (found and not looks_past_calls):
+                cursor.unread("".join([*ahead, text]))
+                self._may_look_past_calls &= not looks_past_calls
+                return True
+            if label == "call_with_values":
+                open_calls += 1
+            elif label == "end_of_call":
+                open_calls -= 1
+            else:  # A call's opening may start inside its wrapper's.
+                cursor.unread(text)
+                cursor.skip()
+                text = letter
+            ahead.append(text)
+        value.add("".join([closing.text, *ahead]))
+        return False
+
+    def _element(
+        self, key: str, shape: Shape, depth: int, is_next: Callable[[str], bool] | None = None
+    ) -> Reading[None]:
+        """An element whose opening tag has been read.
+
+        An argument may lack its closing tag. It has `is_next`, which knows the keys still to come.
+        """
         syntax, cursor = self._syntax, self._cursor
         first = yield from cursor.match(syntax.first_child)
         if first and first.label == "child" and shape.kinds != _STRING:
@@ -186,10 +235,16 @@ class TagArguments:
             return
         value = TagValue(shape.kinds, syntax.marks, self._emit)
         while found := (yield from cursor.read_until(syntax.in_element, value.add)):
-            if syntax.key_in(found, [key]) == key:
+            if found.label == "close":
+                has_ended = syntax.key_in(found, [key]) == key
+            else:
+                has_ended = is_next is not None and (
+                    found.label == "unclosed" or is_next(syntax.key_in(found, ()))
+                )
+            if has_ended:
                 value.end()
                 return
-            value.add(found.text)
+            yield from self._keep(found, value)
         value.give_as_string()
         raise MalformedError
 
@@ -210,3 +265,8 @@ class TagArguments:
         if found.label != "closes_element" or self._syntax.key_in(found, [key]) != key:
             raise MalformedError
         self._emit("]" if is_list else "}")
+
+
+def _is_still_to_come(shape: Shape, keys: Collection[str], key: str) -> bool:
+    """Only such a key shows that the value before it has ended without its closing tag."""
+    return key in shape.properties and key not in keys

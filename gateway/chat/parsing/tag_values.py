@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from gateway.chat.parsing.cursor import Emit, MalformedError
-from gateway.chat.parsing.json_values import KEYWORDS, NUMBER, JsonCopier, as_json, inside_string
+from gateway.chat.parsing.json_values import (
+    KEYWORDS,
+    NUMBER,
+    JsonCopier,
+    as_json,
+    inside_string,
+    is_valid_json,
+)
 from gateway.chat.parsing.marks import Marks
 from gateway.chat.parsing.shapes import Kinds
 
@@ -19,7 +26,7 @@ _EMPTY = {"array": "[]", "object": "{}", "null": "null"}
 class TagValue:
     """One value. What fits none of its kinds stays the string that the model wrote."""
 
-    __slots__ = ("_copier", "_emit", "_held", "_is_string", "_kinds", "_length", "_marks")
+    __slots__ = ("_copier", "_emit", "_held", "_is_string", "_kinds", "_length", "_limit", "_marks")
 
     def __init__(self, kinds: Kinds, marks: Marks, emit: Emit) -> None:
         self._kinds = kinds
@@ -27,6 +34,8 @@ class TagValue:
         self._emit = emit
         self._held: list[str] = []
         self._length = 0
+        self._limit = _LONGEST_SCALAR if "string" in kinds else _LONGEST_HELD
+        """The length at which it is next looked at."""
         self._is_string = False
         self._copier: JsonCopier | None = None
         if kinds == {"string"}:
@@ -39,10 +48,10 @@ class TagValue:
             self._copier.feed(text)
         else:
             self._held.append(text)
-            before, self._length = self._length, self._length + len(text)
-            limit = _LONGEST_SCALAR if "string" in self._kinds else _LONGEST_HELD
-            if before <= limit < self._length:
-                self._try_to_stream("".join(self._held)[:limit].strip())
+            self._length += len(text)
+            while self._length > self._limit and not (self._is_string or self._copier):
+                self._try_to_stream("".join(self._held)[: self._limit].strip())
+                self._limit *= 2
 
     def end(self) -> None:
         if self._copier is not None:
@@ -81,6 +90,7 @@ class TagValue:
         if keyword := KEYWORDS.get(text):
             return keyword if _KIND_OF_KEYWORD[keyword] in kinds else None
         if _BRACKETS.get(text[:1]) in kinds:  # With a slip in it, it may well be meant as text.
-            value = as_json(text, self._marks)
-            return value if value == self._marks.spell(text) else None
-        return text if "number" in kinds and NUMBER.fullmatch(text) else None
+            spelled = self._marks.spell(text)
+            return spelled if is_valid_json(spelled) else None
+        kind = "integer" if text.lstrip("-").isdigit() else "fraction"
+        return text if kind in kinds and NUMBER.fullmatch(text) else None

@@ -2,41 +2,16 @@
 
 import json
 import random
-import re
 import sys
 
 import pytest
 
-from gateway.chat.families import known_families, spellings
+from gateway.chat.families import known_families
 from gateway.chat.parsing.base import TextOptions
-from tests.support.replies import parts_in, replies_of
+from tests.support.replies import WITH_CALLS, around_a_value, parts_in, replies_of, written
 
 FAMILIES = list(known_families())
-WITH_CALLS = [name for name, family in known_families().items() if family.calls]
 WORDS = [*"{}[]():,=;\"'\\<> \n", "find", "city", "철", "1", "null", '"name"', "\\u12", "<|other|>"]
-
-
-def written(delimiter, **values):
-    values = {"name": "find", "key": "text", "type": "true", "index": "0", "any": "x"} | values
-    return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], spellings(delimiter)[0])
-
-
-def around_a_value(name):
-    """What the family writes before and after the string that is a call's one argument."""
-    calls = known_families()[name].calls
-    if calls.argument:
-        start = written(calls.argument.open, type=calls.string_type)
-        end = written(calls.argument.close)
-    elif calls.syntax == "literals":
-        start, end = f"text{calls.assign}{calls.quote or chr(34)}", calls.quote or '"'
-    else:
-        start, end = '{"text": "', '"}'
-    if calls.syntax == "object":
-        start, end = f'{{"name": "find", "{written(calls.arguments_key)}": {start}', end + "}"
-    start, end = written(calls.open) + start, end + written(calls.close)
-    if calls.wrapper:
-        start, end = written(calls.wrapper.open) + start, end + written(calls.wrapper.close)
-    return start, end
 
 
 def random_reply(name, chance):

@@ -34,6 +34,14 @@ def test_a_reply_that_is_cut_after_a_call_ends_for_its_length(answer, ids):
     assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "length")
 
 
+def test_a_streamed_call_that_a_stop_cuts_is_no_call_to_run(gateway, engine, ids):
+    engine.script = [*ids(UNCLOSED_CALL[:-2]), *ids("<think>"), END_OF_TURN]
+    for stop in ({"stop": "<think>"}, {"stop_token_ids": ids("<think>")}):
+        body = {"messages": ASK, "tools": TOOLS, "stream": True} | stop
+        text = gateway.http.post("/v1/chat/completions", json=body).text
+        assert '"name":"find"' in text and '"finish_reason":"stop"' in text
+
+
 @pytest.mark.parametrize("tool_choice", [NAMED, "required"])
 def test_a_forced_call_whole_and_cut(answer, engine, ids, toy, tool_choice):
     text = '<tool_call>{"name": "find", "arguments": {"city": "Rome"}}</tool_call>'
