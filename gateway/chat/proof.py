@@ -12,7 +12,7 @@ from gateway.chat.families import Family, Span, known_families, spellings
 from gateway.chat.parsing.base import ReplyFormat
 from gateway.chat.parsing.family_format import FamilyFormat
 from gateway.chat.parsing.response_template import ResponseTemplateFormat
-from gateway.chat.samples import ANSWER, THOUGHT, Samples
+from gateway.chat.samples import ANSWER, THOUGHT, Sample, Samples
 
 _CAPTURE = re.compile(r"\{\w+\}")
 _TAG = r"(<[^<>]+>|\[[^\[\]]+\])"
@@ -38,32 +38,38 @@ class Proof:
 
     def best_family(self) -> tuple[str, Family] | None:
         """With its name. It has no `calls` if those are unreadable, and is None if reasoning is."""
-        proven = next((pair for pair in self._candidates() if self.passes(pair[1])), None)
+        proven = next((pair for pair in self._candidates() if self._passes(pair[1])), None)
         if not (own := self._tokenizer.response_template):
             return proven or (None if THOUGHT in self._written else ("none", Family()))
         # Ours streams arguments, so it stands in for the model's own where the two agree.
         ours = proven[1] if proven else Family()
         own_family = replace(ours, response_template=own)
         markers = set(make_reply_format(own_family, self._tokenizer).markers)
-        has_them = all(any(marker in d for d in ours.delimiters()) for marker in markers)
-        if ours.calls and has_them and self.passes(own_family):
+        known = [*ours.delimiters(), *ours.ends_turn, *ours.hands_over]
+        has_them = all(any(marker in delimiter for delimiter in known) for marker in markers)
+        call = self._samples.thought_and_call
+        if ours.calls and has_them and call and self._reads_back(own_family, [call]):
             return proven
         ends = Family(ends_turn=ours.ends_turn, hands_over=ours.hands_over)
         return "the model's response template", replace(ends, response_template=own)
 
-    def passes(self, family: Family) -> bool:
-        reply_format, samples = make_reply_format(family, self._tokenizer), self._samples
-        added, ends = self._tokenizer.added_tokens, (*family.ends_turn, *family.hands_over)
-        end_ids = self._end_ids.union(added[token] for token in ends if token in added)
+    def _passes(self, family: Family) -> bool:
+        samples = self._samples
         tried = [samples.thought_and_answer, samples.answer]
-        if reply_format.parses_calls:
+        if family.calls:
             if samples.thought_and_call is None:
                 return False
             tried.insert(0, samples.thought_and_call)
-        elif THOUGHT in self._written and not (family.reasoning or family.response_template):
+        elif THOUGHT in self._written and not family.reasoning:
             return False
-        ending = samples.answer.ending if samples.answer else ""
-        return all(s.reads_back(reply_format, self._tokenizer, end_ids, ending) for s in tried if s)
+        return self._reads_back(family, [sample for sample in tried if sample])
+
+    def _reads_back(self, family: Family, tried: list[Sample]) -> bool:
+        reply_format, answer = make_reply_format(family, self._tokenizer), self._samples.answer
+        added, ends = self._tokenizer.added_tokens, (*family.ends_turn, *family.hands_over)
+        end_ids = self._end_ids.union(added[token] for token in ends if token in added)
+        ending = answer.ending if answer else ""
+        return all(s.reads_back(reply_format, self._tokenizer, end_ids, ending) for s in tried)
 
     def _candidates(self) -> Iterator[tuple[str, Family]]:
         """The likeliest first. Reasoning and calls need not be those of one family."""

@@ -31,6 +31,8 @@ class FamilyFormat:
         self.marks = marks = Marks(tokenizer, delimiters)
         self._tags = {*marks.tokens, *_TAG.findall("\0".join(delimiters))}
         self._layout = cache(partial(Layout, family, marks))
+        # Its patterns take long to compile, and the other layouts reuse most of them.
+        self._layout(with_calls=True, is_strict=False, is_typed=False)
         thought = family.reasoning
         self._thought_opens = [s.strip() for s in spellings(thought.open)] if thought else []
         self._thought_closes = [s.strip() for s in spellings(thought.close)] if thought else []

@@ -186,4 +186,5 @@ class PartWriter:
 
 def new_call_id() -> str:
     """Mistral's template takes nine letters and digits, and no other id."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    letters = string.ascii_letters + string.digits
+    return "".join([letters[byte % len(letters)] for byte in secrets.token_bytes(9)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,9 +14,12 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from detok import Tokenizer
 from gateway.chat.messages import ChatInput
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
+from gateway.chat.parsing.cursor import MalformedError
 from gateway.chat.parsing.marks import Marks
 from gateway.chat.parsing.parser import ReplySyntax
 from gateway.chat.parsing.plain import PLAIN_PARSING
+from gateway.chat.parsing.shapes import Shape
+from gateway.chat.parsing.tag_values import TagValue
 from gateway.chat.parsing.template_reader import (
     REASONING_FIELDS,
     SPLITTER,
@@ -25,7 +28,9 @@ from gateway.chat.parsing.template_reader import (
 )
 from gateway.chat.rendering.base import Prompt
 
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_UNTYPED = ("xml-inline", "kv-lines")
+"""The parsers of a template's `content` to which every value is text."""
+_MALFORMED = (MalformedError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """What reading a call may raise, if the model wrote something else."""
 
 
@@ -37,6 +42,7 @@ class ResponseTemplateFormat:
         self._tokenizer = tokenizer
         self._template = load_response_template(template)
         self.parses_calls = "tool_calls" in fields
+        self._is_untyped = fields.get("tool_calls", {}).get("content") in _UNTYPED
         self._reasoning = next(
             (self._template.fields[n] for n in REASONING_FIELDS if n in fields), None
         )
@@ -57,7 +63,9 @@ class ResponseTemplateFormat:
         regions = self._with_calls if chat.may_call else self._without_calls
         if not any(field.open_re for field in regions.template.fields.values()):
             return PLAIN_PARSING
-        read_calls = partial(self._read_calls, [tool.definition for tool in chat.tools])
+        read_calls = partial(
+            self._read_calls, {tool.name: Shape(tool.parameters) for tool in chat.tools}
+        )
         reader = partial(TemplateReader, regions, read_calls, self._opened_by(prompt.ending))
         return ReplySyntax(
             tokenizer=self._tokenizer,
@@ -81,12 +89,35 @@ class ResponseTemplateFormat:
                 return str(opens[-1][0])
         return ""
 
-    def _read_calls(self, tools: list[dict[str, Any]], text: str) -> list[tuple[str, str]]:
+    def _read_calls(
+        self, tools: Mapping[str, Shape], call: str, close: str
+    ) -> list[tuple[str, str]]:
+        # A closing pattern that looks ahead matches nothing here, where no text follows it.
+        is_closed = (pattern := self._template.fields["tool_calls"].close_re) and pattern.match(
+            close
+        )
         try:
-            found = parse_response(text, self._template, prefix="", tools=tools)
-            return _calls_in(found["tool_calls"])
+            found = parse_response(call + close * bool(is_closed), self._template, prefix="")
+            return [
+                (name, self._json_of(arguments, tools.get(name, Shape(None))))
+                for name, arguments in _calls_in(found["tool_calls"])
+            ]
         except _MALFORMED:
             return []
+
+    def _json_of(self, arguments: dict[str, Any], shape: Shape) -> str:
+        """We give text its type, as transformers follows no `$ref` and rounds long numbers."""
+        members = []
+        for key, value in arguments.items():
+            pieces = [_dump(key), ": "]
+            if self._is_untyped and isinstance(value, str) and key in shape.properties:
+                typed = TagValue(shape.member(key).kinds, self._marks, pieces.append)
+                typed.add(value.replace(SPLITTER, ""))
+                typed.end()
+            else:
+                pieces.append(_dump(value))
+            members.append("".join(pieces))
+        return "{" + ", ".join(members) + "}"
 
 
 def _marks_in(value: Any, tokenizer: Tokenizer) -> Marks:
@@ -95,7 +126,7 @@ def _marks_in(value: Any, tokenizer: Tokenizer) -> Marks:
     return Marks(tokenizer, [written.replace("\\", "")])
 
 
-def _calls_in(value: Any) -> list[tuple[str, str]]:
+def _calls_in(value: Any) -> list[tuple[str, dict[str, Any]]]:
     if isinstance(value, list):
         return [call for item in value for call in _calls_in(item)]
     function = value.get("function", value)
@@ -109,5 +140,9 @@ def _calls_in(value: Any) -> list[tuple[str, str]]:
         arguments = json.loads(arguments)
     if not (name and isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
         raise ValueError("Not a tool call")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).replace(SPLITTER, "")
-    return [(name, text.encode().decode())]  # Half of a character raises, as no reply can hold it.
+    return [(name, arguments)]
+
+
+def _dump(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False).replace(SPLITTER, "")
+    return text.encode().decode()  # Half of a character raises, as no reply can hold it.

@@ -18,8 +18,8 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 SPLITTER = "\udfff"
 """Put inside a marker that ordinary tokens have spelled, so that it matches no delimiter."""
 
-ReadCalls = Callable[[str], list[tuple[str, str]]]
-"""The name and JSON arguments of each call in a region, or none if it is malformed."""
+ReadCalls = Callable[[str, str], list[tuple[str, str]]]
+"""The name and JSON arguments of each call in a region, given apart from its closing half."""
 
 
 class Regions:
@@ -112,7 +112,8 @@ class TemplateReader:
             self._parts.is_thinking = self._field in REASONING_FIELDS
             if field == "tool_calls":
                 if kind == "region_close":
-                    self._add_calls("".join(event["value"]), is_whole or bool(event["value"][2]))
+                    opening, content, close = event["value"]
+                    self._add_calls(opening + content, close, is_whole=is_whole or bool(close))
             elif field != self._regions.template.implicit:
                 self._parts.delimiter()
 
@@ -120,10 +121,10 @@ class TemplateReader:
         marked = self._regions.marks.mark(text).replace(SPLITTER, "")
         (self._parts.reasoning if self._parts.is_thinking else self._parts.text)(marked)
 
-    def _add_calls(self, raw: str, is_whole: bool) -> None:
-        calls = self._read_calls(raw) if is_whole else []
+    def _add_calls(self, raw: str, close: str, *, is_whole: bool) -> None:
+        calls = self._read_calls(raw, close) if is_whole else []
         if not calls:
-            self._add_text(raw)
+            self._add_text(raw + close)
         for name, arguments in calls:
             self._parts.start_call(name)
             self._parts.arguments(arguments)

@@ -7,8 +7,8 @@ import pytest
 from detok import Tokenizer
 from tests.support.chats import make_dialect
 from tests.support.memory_gateway import MemoryGateway
-from tests.support.replies import Replies
-from tests.support.stand_ins import stand_in_source
+from tests.support.replies import Replies, tool
+from tests.support.stand_ins import family_source, stand_in_source
 from tests.support.templates import TEMPLATES, load_template
 
 MARKERS = dict.fromkeys(["<|turn|>", "<|done|>", "<|stop|>", "<|answer|>", "<|muse|>"], True)
@@ -110,3 +110,33 @@ def test_each_real_template_proves_its_own_family(data, name):
     folder = name.partition("/")[0]
     expected = FORMATS.get(name) or FORMATS.get(folder, folder)
     assert make_dialect(*load_template(data, name)).format_name == expected
+
+
+def test_a_response_template_has_exact_values_and_may_look_ahead():
+    calls = {
+        "open_pattern": r"@(?P<name>\w+):",
+        "close_pattern": r";(?:!|(?=@))",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"(?P<key>\w+)=(?P<value>[^ ]*)"},
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    tokenizer = model(
+        response_template=OWN_TEMPLATE | {"fields": {"tool_calls": calls, "content": {}}}
+    )
+    find = tool("find", id="number", at={"$ref": "#/$defs/at"})
+    find.parameters["$defs"] = {"at": {"type": "array"}}
+    parts = Replies(make_dialect(tokenizer).reply_format, tokenizer).parts
+    assert parts("@find:id=9007199254740993;@find:at=[1];!", chat={"tools": [find]}) == [
+        ("call", "find", '{"id": 9007199254740993}'),
+        ("call", "find", '{"at": [1]}'),
+    ]
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("family", ["gpt-oss", "minimax-m3"])
+def test_a_family_stands_in_for_its_own_response_template(data, family):
+    folder = data / "families" / family
+    source = family_source(folder, (folder / "chat_template.jinja").read_text())
+    source.response_template = json.loads((folder / "trial-response-template.json").read_text())
+    assert make_dialect(Tokenizer(source, speed_up=False)).format_name == family
