@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    model_validator,
+)
+from pydantic_core import core_schema
 
 from schemas.limits import MAX_FIELDS
 
@@ -53,16 +62,32 @@ def text_or_list(expected: str) -> Discriminator:
     )
 
 
-def only(*neutral: Any) -> BeforeValidator:
+@dataclass(frozen=True, slots=True, eq=False)
+class _Only:
+    """Checks a field, and says in the API's description what it takes."""
+
+    neutral: tuple[Any, ...]
+
+    @property
+    def _reason(self) -> str:
+        advice = f", or send {json.dumps(self.neutral[0])}" if self.neutral else ""
+        return f"It would change the reply, and tokenwire cannot honour it. Leave it out{advice}"
+
+    def _check(self, value: Any) -> Any:
+        if value not in self.neutral:
+            raise ValueError(self._reason)
+        return value
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_before_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return handler(schema) | {"description": f"{self._reason}."}
+
+
+def only(*neutral: Any) -> _Only:
     """For a field that would change the output in a way that the gateway cannot honour.
 
     It passes only at a `neutral` value, which asks for nothing.
     """
-    advice = f"Leave it out, or send {json.dumps(neutral[0])}" if neutral else "Leave it out"
-
-    def check(value: Any) -> Any:
-        if value not in neutral:
-            raise ValueError(f"It would change the reply, and tokenwire cannot honour it. {advice}")
-        return value
-
-    return BeforeValidator(check)
+    return _Only(neutral)

@@ -135,7 +135,7 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     include_reasoning: bool = True
     """False leaves the reasoning out of the reply. The model still reasons."""
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
-    """For a template that reads it. "none" turns thinking off."""
+    """It becomes the nearest level that the model has, if any. "none" turns thinking off."""
 
     # Accepted, because they change nothing here.
     prediction: dict[str, Any] | None = None

@@ -12,7 +12,7 @@ from typing import Any
 
 _START = f"7.{secrets.randbelow(10**7):07d}"
 """No client knows it, so no client's text is taken for a stand-in."""
-_STAND_IN = re.compile(re.escape(_START) + r"(\d{6})1e-300")
+_STAND_IN = re.compile(re.escape(_START) + r"(\d{6})1e-20")
 """Fifteen digits, which is as many as every float keeps."""
 
 
@@ -35,7 +35,7 @@ class KeptDigits:
         if repr(number := float(digits)) == digits:
             return number
         self._numbers.append(digits)
-        return float(f"{_START}{len(self._numbers) - 1:06d}1e-300")
+        return float(f"{_START}{len(self._numbers) - 1:06d}1e-20")
 
 
 def _has_float(value: Any) -> bool:

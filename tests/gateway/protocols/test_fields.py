@@ -52,6 +52,13 @@ def test_what_cannot_be_honoured_says_so(gateway, field):
     assert [error.param] == list(field) and "cannot honour" in error.message
 
 
+def test_the_description_says_which_fields_are_refused():
+    fields = ChatRequest.model_json_schema()["properties"]
+    assert fields["echo"]["description"].endswith("Leave it out, or send false.")
+    assert fields["bad_words"]["description"].endswith("Leave it out, or send [].")
+    assert fields["audio"]["description"].endswith("Leave it out.")
+
+
 def test_reasoning_can_be_left_out(sdk, engine, ids):
     engine.script = [*ids("<think>secret</think>up"), END_OF_TURN]
     ask = HELLO | {"extra_body": {"include_reasoning": False}}
