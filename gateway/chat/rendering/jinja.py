@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gateway.chat.families import spellings
 from gateway.chat.messages import ChatInput, grammar_while_thinking
 from gateway.chat.rendering import described_tools
 from gateway.chat.rendering.base import CannotExtendError, Prompt, RendererSetup
@@ -45,6 +46,8 @@ class JinjaRenderer:
         ends = [*family.ends_turn, *family.hands_over]
         written = [habits.template.source, habits.sample, habits.example_call]
         written += [*described_tools.TAGS, *ends]
+        if not habits.shape.writes_calls and habits.call_markup.argument:
+            written += spellings(habits.call_markup.argument.open)
         # Where the markup of a reply also opens or ends turns, a history may keep none of it.
         turn_markup = habits.reply_texts.before_user
         is_safe = not any(m in turn_markup or m in ends for m in setup.reply_markers if m in added)

@@ -20,6 +20,8 @@ _SEPARATOR = "\udfff"
 _WINDOW = 1 << 16
 """Letters for one call into C, which holds the GIL until it returns."""
 _NORMALIZING_WINDOW = 1024  # A run of combining marks takes time that grows with its square.
+_OPEN_TAG = re.compile(r"""</?\s*(?:['"{]|%s)""")
+"""Where a template, or a family's markup, goes on from a bracket with a value."""
 _KEYS_THAT_TEMPLATES_READ = frozenset(
     {"type", "function", "name", "description", "parameters", "properties", "required", "items"}
 )
@@ -42,6 +44,7 @@ class Markers:
         }
         self._ids = frozenset(ids.values())
         self._in_replies = frozenset(in_replies)
+        self._makes_tags = bool(_OPEN_TAG.search(template))
         self._pattern = re.compile(f"({_any_of(ids) if ids else '(?!)'})")
         self._longest = max(map(len, ids), default=0)
         self._beginnings = frozenset(token[:n] for token in ids for n in range(2, len(token)))
@@ -117,7 +120,7 @@ class Markers:
         if key in _KEYS_THAT_TEMPLATES_READ:
             return key
         escaped = self.escape(key)
-        for start in ("<", "</"):
+        for start in ("<", "</") if self._makes_tags else ():
             if marker := self._pattern.match(f"{start}{escaped[: self._longest]}>"):
                 at = max(marker.end() - len(start) - 1, 0)
                 escaped = escaped[:at] + _SEPARATOR + escaped[at:]

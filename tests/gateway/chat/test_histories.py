@@ -199,6 +199,15 @@ def test_a_key_that_becomes_a_tag_is_no_marker(key):
     assert key in model.tokenizer.decode(ids)
 
 
+def test_a_key_is_left_as_it_is_where_it_becomes_no_tag():
+    template = "{% if tools %}{{ tools[0].function | dictsort }}{% endif %}" + STRICT
+    model = Model(make_dialect(stand_in({"<mask>": True}), template))
+    tools = [{"type": "function", "function": {"name": "f", "masked": 1, "mask": 2}}]
+    assert model.ids([said("user", "?")], tools=tools) == model.reference(
+        [said("user", "?")], tools
+    )
+
+
 def test_a_variable_may_have_the_name_of_a_marker():
     template = "{% for d in documents or () %}<documents>{{ d.text }}{% endfor %}" + IN_PIECES
     model = Model(make_dialect(stand_in({"<documents>": True}), template))
