@@ -22,7 +22,8 @@ from gateway.chat.parsing.patterns import (
     literal,
 )
 from gateway.chat.parsing.shapes import Shape
-from gateway.chat.parsing.tag_calls import TagArguments, TagSyntax
+from gateway.chat.parsing.tag_calls import TagArguments
+from gateway.chat.parsing.tag_patterns import TagSyntax
 
 CALL_LABELS = ("call", "bare", "unwrapped", "unopened")
 _UNKNOWN_TOOL = Shape(None)

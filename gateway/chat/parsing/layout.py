@@ -141,7 +141,7 @@ class LayoutReader:
         if found and found.label not in ("close", "other_part"):
             cursor.unread(found.text)
             rehearsal = Rehearsal(parts, partial(self._text_and_calls, may_think=False))
-            rehearsal.is_at_line_start = parts.is_at_line_start
+            rehearsal.is_at_line_start, parts.is_in_call = parts.is_at_line_start, True
             if found := (yield from cursor.read_until(layout.end_of_thought, rehearsal.feed)):
                 rehearsal.end_with_thought()
             else:
@@ -149,7 +149,7 @@ class LayoutReader:
         if found and found.label == "other_part":
             cursor.unread(found.text)
         parts.delimiter()
-        parts.is_thinking = False
+        parts.is_thinking = parts.is_in_call = False
 
 
 def _sides(span: Span | None, marks: Marks) -> tuple[list[Pattern], list[Pattern]]:

@@ -124,7 +124,7 @@ class SyntaxParser:
         spelling = syntax.tokenizer.token_bytes(token_id).decode(errors="replace")
         if not syntax.options.skip_special_tokens:
             return self._stream.flush() + spelling
-        if parts.is_in_call or parts.is_thinking:  # A thought may end in a call.
+        if parts.is_in_call:
             return self._stream.flush() + syntax.marks.mark_special(spelling)
         return ""
 

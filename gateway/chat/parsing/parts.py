@@ -21,6 +21,8 @@ class Parts(Protocol):
     """What a reader writes to. Text and reasoning are marked text, and arguments are JSON text."""
 
     is_thinking: bool
+    is_in_call: bool
+    """Or in what may turn out to be one."""
 
     @property
     def is_at_line_start(self) -> bool: ...

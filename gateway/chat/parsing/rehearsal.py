@@ -16,7 +16,7 @@ class Rehearsal:
     It holds back each run of calls, and gives it as reasoning when the thought goes on after it.
     """
 
-    is_thinking = True
+    is_thinking = is_in_call = True
 
     def __init__(self, parts: Parts, read: Callable[[Parts, Cursor], Reading[None]]) -> None:
         self.is_at_line_start = True

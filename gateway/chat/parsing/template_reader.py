@@ -110,6 +110,7 @@ class TemplateReader:
                 continue
             self._field = field if kind == "region_open" else None
             self._parts.is_thinking = self._field in REASONING_FIELDS
+            self._parts.is_in_call = self._field == "tool_calls"
             if field == "tool_calls":
                 if kind == "region_close":
                     opening, content, close = event["value"]

@@ -86,6 +86,8 @@ def test_a_response_template_is_honoured(tmp_path, as_option):
     read = Replies(dialect.reply_format, tokenizer).read
     text = '<|muse|>Hm ‹<|stop|>› so.<|stop|>A.@{"name": "find", "arguments": {"a": 1}}@B. @oops@'
     assert read(text) == ("Hm <|stop|> so.", "A.\nB. @oops@", [("find", {"a": 1})])
+    special = '<|muse|>Hm<|answer|>.<|stop|>@{"name": "find", "arguments": {"a": "<|answer|>"}}@'
+    assert read(special) == ("Hm.", "", [("find", {"a": "<|answer|>"})])
     assert read(text, stop=["so", "B"])[:2] == ("Hm <|stop|> so.", "A.\n")
 
 
