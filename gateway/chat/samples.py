@@ -53,13 +53,13 @@ class Sample:
         `end_of_turn` is what follows a plain answer. It is left out if none of `end_ids` shows
         where the model stops, as only the engine may know that token.
         """
-        ending = tokenizer.encode(self.ending, add_special_tokens=False)
-        if end_ids.isdisjoint(ending):
-            ending = tokenizer.encode(
-                self.ending.removesuffix(end_of_turn), add_special_tokens=False
-            )
-        ids = tokenizer.encode(self.reply, add_special_tokens=False)
-        ids += takewhile(lambda token_id: token_id not in end_ids, ending)
+        # In one piece, as SentencePiece puts a space before each text that it encodes.
+        text = self.reply + self.ending
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        start = len(tokenizer.encode(self.reply, add_special_tokens=False))
+        if end_ids.isdisjoint(ids[start:]):
+            ids = tokenizer.encode(text.removesuffix(end_of_turn), add_special_tokens=False)
+        ids[start:] = takewhile(lambda token_id: token_id not in end_ids, ids[start:])
         plan = reply_format.plan_parsing(self.chat, self.prompt, TextOptions())
         builder = MessageBuilder()
         builder.add(plan.make_parser().finish(ids, tokenizer.decode(ids), is_whole=True))
