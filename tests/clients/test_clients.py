@@ -50,8 +50,9 @@ def test_langchain(gateway, engine, ids):
     for reply in (sum(rest, first), chat.bind_tools([add]).invoke("Hello")):
         assert [call["args"] for call in reply.tool_calls] == [{"a": 1}, {"a": 2}]
 
-    engine.script = [*ids('{"a": 3}'), 1]
-    for method in ("json_schema", "function_calling"):
+    call = '<tool_call>{"name": "add", "arguments": {"a": 3}}</tool_call>'
+    for method, reply in (("function_calling", call), ("json_schema", '{"a": 3}')):
+        engine.script = [*ids(reply), 1]
         assert chat.with_structured_output(add, method=method).invoke("Hello") == add(a=3)
     assert OpenAI(**options).batch(["one", "two"]) == ['{"a": 3}'] * 2
 

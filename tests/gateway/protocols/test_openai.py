@@ -246,7 +246,8 @@ def test_recorded_client_requests(gateway, say, data):
     assert records
     for record in records:
         body, is_chat = record["body"] | {"model": "toy"}, "chat" in record["path"]
-        say('{"a":1}', EOS)
+        call = '<tool_call>{"name":"T","arguments":{"a":1}}</tool_call>'
+        say(call if "tool_choice" in body else '{"a":1}', EOS)
         if body.get("stream"):
             choices = [
                 c for chunk in chunks_of(gateway, record["path"], **body) for c in chunk["choices"]
