@@ -50,6 +50,7 @@ class CallSyntax:
         """If it `is_strict`, a call without its wrapper would be a way around the grammar."""
         self.calls = calls
         self.marks = marks
+        self.is_strict = is_strict
         p = CallPatterns(calls, marks)
         is_literals = calls.syntax == "literals"
         ends = [x for x in [*p.closes, *p.wrapper_closes] if x.has_marker or "<" in x.source]
@@ -196,7 +197,7 @@ class CallReader:
             emit("{}")
         else:
             yield from read_json_arguments(cursor, syntax.notation, emit)
-            if (yield from cursor.match(_SHUT_OUT)):
+            if not syntax.is_strict and (yield from cursor.match(_SHUT_OUT)):
                 raise MalformedError
 
     def _rest_of_broken_call(self) -> Reading[Found | None]:

@@ -36,6 +36,7 @@ class Layout:
         next_message = [p for p in patterns_of(family.next_message, marks) if p.source]
         message_ends = [*text_closes, *next_message]
         self.has_messages = bool(next_message)
+        self.is_strict = is_strict
         self.calls = None
         if family.calls and with_calls:
             self.calls = CallSyntax(family.calls, marks, message_ends, is_strict=is_strict)
@@ -142,7 +143,12 @@ class LayoutReader:
             cursor.unread(found.text)
             rehearsal = Rehearsal(parts, partial(self._text_and_calls, may_think=False))
             rehearsal.is_at_line_start, parts.is_in_call = parts.is_at_line_start, True
-            if found := (yield from cursor.read_until(layout.end_of_thought, rehearsal.feed)):
+            while found := (yield from cursor.read_until(layout.end_of_thought, rehearsal.feed)):
+                # A grammar leaves no call unfinished, so inside one this is part of a value.
+                if not (layout.is_strict and rehearsal.is_in_call):
+                    break
+                rehearsal.feed(found.text)
+            if found:
                 rehearsal.end_with_thought()
             else:
                 rehearsal.end_with_reply((yield from cursor.peek()))

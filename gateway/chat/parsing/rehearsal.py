@@ -16,10 +16,11 @@ class Rehearsal:
     It holds back each run of calls, and gives it as reasoning when the thought goes on after it.
     """
 
-    is_thinking = is_in_call = True
+    is_thinking = True
 
     def __init__(self, parts: Parts, read: Callable[[Parts, Cursor], Reading[None]]) -> None:
         self.is_at_line_start = True
+        self.is_in_call = False
         self._parts = parts
         self._written = StringIO(newline="")
         self._given = 0
@@ -56,14 +57,17 @@ class Rehearsal:
         self.is_at_line_start = True
 
     def start_call(self, name: str, *, is_certain: bool = True) -> None:
+        self.is_in_call = True
         self._calls.append([name])
 
     def arguments(self, text: str) -> None:
         self._calls[-1].append(text)
 
-    end_call = delimiter
+    def end_call(self) -> None:
+        self.is_in_call, self.is_at_line_start = False, True
 
     def give_up_call(self, written: str) -> bool:
+        self.is_in_call = False
         self.text(written)
         return False
 

@@ -251,3 +251,15 @@ def test_long_arguments_inside_a_string_are_whole():
     arguments = {"tags": ["a"] * 4000}
     text = f'<tool_call>{{"name": "find", "arguments": {json.dumps(json.dumps(arguments))}}}'
     assert replies_of("hermes").read(text)[2] == [("find", arguments)]
+
+
+@pytest.mark.parametrize(
+    "family", [n for n in WITH_CALLS if FAMILIES[n].reasoning and not FAMILIES[n].text]
+)
+def test_under_a_grammar_a_call_in_a_thought_may_quote_its_end(family):
+    thought, read = FAMILIES[family].reasoning, replies_of(family).read
+    value, chat = f"a{written(thought.close)}b", {"allowed_tools": frozenset(["find"])}
+    rehearsed = f"So.{call(family, value)}"
+    text = written(thought.open) + rehearsed
+    assert read(text, chat=chat) == ("So.", "", found(value))
+    assert read(f"{text}{written(thought.close)}No.", chat=chat) == (rehearsed, "No.", [])
