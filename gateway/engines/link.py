@@ -22,6 +22,7 @@ from gateway.engines.base import (
     Fault,
     Listener,
     PackedScores,
+    Sampling,
 )
 from gateway.engines.link_messages import (
     MAX_STEP_BYTES,
@@ -47,10 +48,16 @@ _BATCH_COMMANDS = 1024
 _ARRAY_HEADER_BYTES = 3
 _TOO_LARGE = Failure(Fault.REFUSED, "The request is too large for the engine.")
 _SHUT_DOWN = Failure(Fault.UNAVAILABLE, "The engine shut down.")
-_LATER_SETTINGS = ("allowed_token_ids",)
-"""The fields of `Sampling` that an engine of the same link version may not know."""
 
 _encode = msgspec.msgpack.Encoder().encode
+
+
+def _later_setting(sampling: Sampling) -> str | None:
+    """One that an earlier engine of the same link version would skip or misread."""
+    if sampling.allowed_token_ids is not None:
+        return "allowed_token_ids"
+    kinds = (sampling.structured_outputs or {}).keys() - {"json", "json_object"}
+    return next(iter(kinds), None)
 
 
 class LinkEngine(RemoteEngine):
@@ -65,7 +72,7 @@ class LinkEngine(RemoteEngine):
         self._has_commands = asyncio.Event()
         self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
-        self._unknown_settings: list[str] = []
+        self._is_earlier = False
 
     async def open(self, health_timeout: float) -> None:
         url = f"{self._server.url}{PATH}?version={VERSION}&{PACKED_SCORES}=1"
@@ -88,7 +95,7 @@ class LinkEngine(RemoteEngine):
         except UNDECODABLE as error:
             raise UnfitError(f"its first message on the link cannot be read: {error}.") from None
         self.weight_version = hello.weight_version or self.weight_version
-        self._unknown_settings = [name for name in _LATER_SETTINGS if name not in hello.settings]
+        self._is_earlier = "allowed_token_ids" not in hello.settings
         self._spawn(self._read(socket))
         self._spawn(self._write(socket, hello.max_message_bytes - _ARRAY_HEADER_BYTES))
         self._spawn(self._watch(socket, health_timeout))
@@ -119,11 +126,10 @@ class LinkEngine(RemoteEngine):
         return check
 
     def _start(self, request: EngineRequest) -> None:
-        for name in self._unknown_settings:
-            if getattr(request.sampling, name) is not None:
-                message = f"The engine runs an earlier tokenwire, which takes no {name}."
-                self._fail(request.id, Failure(Fault.REFUSED, message))
-                return
+        if self._is_earlier and (name := _later_setting(request.sampling)):
+            message = f"The engine runs an earlier tokenwire, which takes no {name}. Upgrade it."
+            self._fail(request.id, Failure(Fault.REFUSED, message))
+            return
         self._commands[request.id] = request
         self._has_commands.set()
 

@@ -31,10 +31,13 @@ def test_an_output_finishes_though_its_usage_never_comes(engine, monkeypatch, th
     assert (ids_of(deltas), deltas[-1].finish_reason, deltas[-1].failure) == ([7], "length", None)
 
 
-def test_an_earlier_tokenwire_is_not_sent_a_setting_that_it_would_skip():
+@pytest.mark.parametrize("name", ["allowed_token_ids", "structural_tag", "regex", "grammar"])
+def test_an_earlier_tokenwire_is_not_sent_a_setting_that_it_would_skip(name):
+    setting = {name: [7]} if name == "allowed_token_ids" else {"structured_outputs": {name: "a"}}
+
     async def run():
         async with scripted_link() as (link, _):
-            return await ask(link, "a", [5], allowed_token_ids=[7])
+            return await ask(link, "a", [5], **setting)
 
     (delta,) = asyncio.run(run())
-    assert delta.failure.fault is Fault.REFUSED and "allowed_token_ids" in delta.failure.message
+    assert delta.failure.fault is Fault.REFUSED and name in delta.failure.message
