@@ -41,6 +41,11 @@ def _slice_of(loop: asyncio.AbstractEventLoop) -> _Slice:
     return _Slice()
 
 
+def has_turn() -> bool:
+    """For a callback, which cannot wait, and whose work will be asked for again."""
+    return _slice_of(asyncio.get_running_loop()).has_room()
+
+
 async def take_turn(deferred_seconds: float = 0.0) -> None:
     """Return at once, unless requests have had their share of this pass of the loop.
 

@@ -29,6 +29,7 @@ from gateway.engines.base import (
 from gateway.engines.tags.refusals import explained
 from gateway.engines.tags.remainder import remainder
 from gateway.errors import BadRequestError, EngineFailedError, UnavailableError, no_engine
+from gateway.pacing import has_turn
 from gateway.scheduling.pool import Pool
 
 _PROCESS = secrets.token_hex(6)
@@ -139,6 +140,9 @@ class FailoverRequest:
         """Whether giving up on the engine now would not end the stream, and is called for."""
         if self._engine is not None and self._engine.paused:
             return False
+        is_followed = self._rest_of_grammar[0] == len(self._output)
+        if self._request.sampling.structured_outputs and not (is_followed or has_turn()):
+            return False  # All streams stall together, and each tag takes milliseconds to follow.
         return not self._obstacle(Fault.BROKE, self._candidates())
 
     def leave(self, failure: Failure) -> None:

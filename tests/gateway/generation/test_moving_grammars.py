@@ -6,7 +6,9 @@ import pytest
 
 from gateway.engines.base import Failure, Fault
 from gateway.engines.tags.remainder import remainder
-from tests.gateway.generation.test_failover import Fleet
+from harness.scripted import HANG
+from harness.servers import eventually
+from tests.gateway.generation.test_failover import STALL_SECONDS, Fleet
 from tests.support.grammars import accepts, local_grammar, model_of
 from tests.support.memory_engine import BREAK
 from tests.support.sse import refusal
@@ -48,6 +50,25 @@ def test_inside_arguments_a_chat_is_replayed_or_ends(fleet, ids):
     assert ask(fleet, seed=1).json()["choices"][0]["finish_reason"] == "tool_calls"
     assert fleet.requests[1].prompt == fleet.requests[0].prompt
     assert fleet.requests[1].sampling == fleet.requests[0].sampling
+
+
+def test_streams_that_stall_together_do_not_all_follow_their_tags_in_one_pass(
+    fleet, ids, monkeypatch
+):
+    def slow_remainder(*arguments):
+        fleet.gateway.loop.now += 0.011
+        return remainder(*arguments)
+
+    monkeypatch.setattr("gateway.generation.failover.remainder", slow_remainder)
+    fleet.take_turns(*[[*ids("a"), HANG]] * 3, [END_OF_TURN])
+    reply = fleet.gateway.start("/v1/chat/completions", BODY | {"n": 3})
+    eventually(lambda: fleet.gateway.settle() or len(fleet.requests) == 3)
+    moved = set()
+    for _ in range(STALL_SECONDS + 5):
+        fleet.gateway.pass_time(1)
+        moved.add(len(fleet.requests) - 3)
+    assert moved == {0, 1, 2, 3}
+    assert len(reply.finish().json()["choices"]) == 3
 
 
 def test_a_misleading_refusal_is_explained(fleet):
