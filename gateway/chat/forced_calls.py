@@ -39,4 +39,4 @@ def forced_call_grammar(chat: ChatInput) -> Grammar:
 def _arguments(tool: Tool, budget: Budget, prefix: str) -> Any:
     schema = arguments_schema(tool)
     with naming_faults(tool):
-        return Document(schema, budget).standalone(schema, prefix)
+        return Document(schema, budget, is_strict=tool.is_strict).standalone(schema, prefix)

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from gateway.engines.base import Grammar
 from gateway.engines.tags.formats import as_format
-from gateway.engines.tags.lark import to_lark
+from gateway.engines.tags.lark import for_llguidance, to_lark
 
 
 class GrammarError(Exception):
@@ -25,7 +25,7 @@ class LocalGrammar:
             raise GrammarError("The local engine cannot enforce a grammar with this tokenizer.")
         self._name = "JSON schema" if "json" in grammar else "grammar"
         try:
-            lark = to_lark(as_format(grammar), _read_ebnf)
+            lark = for_llguidance(to_lark(as_format(grammar), _read_ebnf))
         except (ValueError, RecursionError) as error:
             raise self._refusal(str(error)) from None
         self._matcher = llguidance.LLMatcher(vocabulary, lark, log_level=0)

@@ -203,10 +203,10 @@ def test_structural_tags(real):
 
 
 def test_a_tag_that_xgrammar_cannot_read_is_refused_with_the_cause(real, request):
-    parameters = {"properties": {"a": {"type": "string", "pattern": "(?<=a)b"}}}
+    parameters = {"properties": {"a": {"type": "string", "pattern": "^[b-a]$"}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     response = real.http.post("/v1/chat/completions", json=body | {"tool_choice": "required"})
     message = refusal(response).message
     hides_cause = request.node.callspec.params["real"] == "python"
-    assert ("a pattern" if hides_cause else "Lookbehind") in message
+    assert ("a pattern" if hides_cause else "range") in message

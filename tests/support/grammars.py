@@ -7,10 +7,11 @@ from functools import cache
 
 import jsonschema
 import numpy
+import pytest
 
 from detok import Tokenizer
 from gateway.chat.events import MessageBuilder
-from gateway.chat.families import known_families
+from gateway.chat.families import known_families, spellings
 from gateway.chat.grammars.replies import ReplyGrammars
 from gateway.chat.messages import ChatInput, Message, Text, Tool
 from gateway.chat.parsing.base import TextOptions
@@ -47,7 +48,6 @@ TOOLS = [
             text={"type": "string"},
             unit={"enum": ["m", "42"]},
             code={"type": "string", "pattern": "^[a-c]{2}$"},
-            short={"type": "string", "minLength": 2, "maxLength": 4},
             size={"anyOf": [{"enum": [3, 50]}, {"type": "null"}]},
             tags={"type": "array", "items": {"type": "string", "minLength": 1}, "minItems": 1},
         ),
@@ -55,7 +55,10 @@ TOOLS = [
 ]
 ANSWER = _object(["hour"], hour={"type": "integer", "minimum": 0, "maximum": 23})
 _FREE = _object(["any"], any={}, counts={"type": "object", "additionalProperties": {"enum": [1]}})
+_SHORT = _object(["a", "b"], a={"type": "string", "minLength": 2, "maxLength": 4}, b={"type": "string"})  # fmt: skip
 CHOICES = {
+    "bounded": {"tools": [tool("put", _SHORT)]},
+    "bounded and required": {"tools": [tool("put", _SHORT)], "tool_choice": "required"},
     "free values": {"tools": [tool("put", _FREE)], "tool_choice": "required"},
     "not all strict": {"tools": [tool("put", {"type": "object"}, False), TOOLS[0]]},
     "required": {"tool_choice": "required"},
@@ -91,15 +94,18 @@ class Model:
     def grammar(self, chat, prompt):
         return self._grammars.grammar(chat, self._format.place_after(chat, prompt), prompt.ending)
 
-    def check(self, chat, prompt, ids):
-        """A whole reply must parse to what the chat asks for. Returns its calls."""
+    def parse(self, chat, prompt, ids):
         text = self.tokenizer.decode(ids, skip_special_tokens=False)
         parser = self._format.plan_parsing(
             chat, prompt, TextOptions(is_streamed=False)
         ).make_parser()
         builder = MessageBuilder()
         builder.add(parser.finish(ids, text, is_whole=True))
-        message = builder.message()
+        return builder.message()
+
+    def check(self, chat, prompt, ids):
+        """A whole reply must parse to what the chat asks for. Returns its calls."""
+        message = self.parse(chat, prompt, ids)
         calls = message.tool_calls
         schemas = {tool.name: tool.parameters or _object() for tool in chat.callable_tools}
         try:
@@ -111,6 +117,7 @@ class Model:
             elif chat.answer_grammar:
                 jsonschema.validate(json.loads(message.text), ANSWER)
         except Exception as error:
+            text = self.tokenizer.decode(ids, skip_special_tokens=False)
             raise AssertionError(f"{text!r} gave {message}") from error
         return calls
 
@@ -163,6 +170,12 @@ def _vocabulary(source):
     return llguidance.hf.from_tokenizer(source)
 
 
+LIBRARIES = [
+    pytest.param(Xgrammar, marks=pytest.mark.vllm),
+    pytest.param(local_grammar, marks=pytest.mark.slow),
+]
+
+
 def accepts(matcher, ids):
     """Whether they are a whole reply, of which the last is a stop id."""
     for at, token_id in enumerate(ids, 1):
@@ -173,14 +186,18 @@ def accepts(matcher, ids):
     return False
 
 
-def random_reply(model, matcher, seed):
+def random_reply(model, chat, matcher, seed):
     """Its ids without the stop id, or None if it runs on. It often tries to write a delimiter."""
     chance, ids, planned = random.Random(seed), [], []
     delimiters = [re.sub(r"\{\w+\}", "put", text) for text in model.family.delimiters()]
     wishes = [model.encode(text) for text in [*delimiters, '"', "'", "]", "}", "{", OTHER_END]]
     eos_id = model.tokenizer.eos_id
+    thought, is_free = model.family.reasoning, not (chat.is_constrained or model.family.text)
+    closing = model.encode(spellings(thought.close)[0]) if thought and is_free else []
     while len(ids) < 1500:
         allowed = matcher.allowed()
+        if len(closing) == 1 and not allowed[model.stop_ids[0]]:
+            allowed[closing[0]] = 0  # In a call that a thought holds, it ends the thought instead.
         if not (planned and allowed[planned[0]]):
             fitting = [wish for wish in wishes if allowed[wish[0]]]
             free = [int(i) for i in numpy.flatnonzero(numpy.asarray(allowed)) if i != eos_id]

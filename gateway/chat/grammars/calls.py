@@ -9,15 +9,18 @@ from typing import Any
 
 from gateway.chat.families import Calls, spellings
 from gateway.chat.grammars.arguments import Elements, escape_name, syntax_of
+from gateway.chat.grammars.keywords import SchemaError, UnenforceableError
 from gateway.chat.grammars.markup import GAP, Markup
-from gateway.chat.grammars.schemas import Budget, Document, SchemaError, unenforced_keyword
+from gateway.chat.grammars.schemas import Budget, Document
+from gateway.chat.grammars.values import json_format
 from gateway.chat.messages import Tool
 from gateway.engines.tags.formats import (
     EMPTY,
     Format,
+    at_least_once,
     either,
     ended_by,
-    json_value,
+    lark,
     literal,
     optional,
     parts_of,
@@ -28,17 +31,14 @@ from gateway.engines.tags.lark import to_lark
 from gateway.errors import BadRequestError, quoted
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_IN_AN_EMPTY_SCHEMA = {"type", "properties", "required", "title", "description", "$schema"}
 _SPACE = optional(literal(" "))
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:
     schema = tool.parameters or {}
-    says_nothing = schema.keys() <= {"type", "properties", "required", "title", "description"}
-    if (
-        says_nothing
-        and not schema.get("required")
-        and (not schema or schema.get("properties") == {})
-    ):
+    says_nothing = schema.keys() <= _IN_AN_EMPTY_SCHEMA and not schema.get("required")
+    if not schema or (says_nothing and schema.get("properties") == {}):
         return _NO_ARGUMENTS
     return {"type": "object"} | schema
 
@@ -51,6 +51,8 @@ def naming_faults(tool: Tool) -> Iterator[None]:
     except (SchemaError, RecursionError) as error:
         fault = error if isinstance(error, SchemaError) else "is nested too deeply"
         message = f"No grammar can be made for {quoted(tool.name)}: its schema {fault}."
+        if isinstance(error, UnenforceableError):
+            message += " Leave that out, or do not mark the tool as strict."
         raise BadRequestError(message, "tools") from None
 
 
@@ -68,7 +70,6 @@ class CallFormats:
         calls, loose = self._calls, self._markup.loose
         wrapper = calls.wrapper
         shares_wrapper = wrapper is not None and not calls.wraps_each
-        separator = sequence(self._exact(calls.separator), self._gap(calls.separator))
         if wrapper is None or shares_wrapper:
             one = self._choice(tools, self._call)
         else:
@@ -76,11 +77,17 @@ class CallFormats:
         if not shares_wrapper:
             one = self._closed(one, wrapper.close if wrapper else "")
         if is_parallel and (shares_wrapper or not is_in_text):
-            one = sequence(one, repeated(sequence(separator, one)))
+            one = self._several(one)
         if wrapper is None or not shares_wrapper:
             return one
         opening = sequence(loose("wrapper.open", wrapper.open), self._gap(wrapper.open))
         return self._closed(sequence(opening, one), wrapper.close)
+
+    def _several(self, one: Format) -> Format:
+        separator, gap = self._exact(self._calls.separator), self._gap(self._calls.separator)
+        if separator == EMPTY:  # This halves the tag.
+            return at_least_once(sequence(one, gap))
+        return sequence(one, repeated(sequence(separator, gap, one)))
 
     def _choice(self, tools: list[Tool], write: Callable[[Tool], Format]) -> Format:
         """What all tools start with is written once. Free text before it then ends in one way."""
@@ -102,10 +109,10 @@ class CallFormats:
         if not (self._syntax and self._syntax.nests):
             return form
         first, *middle, last = parts_of(form)
-        lark = {"type": "grammar", "syntax": "lark", "grammar": to_lark(sequence(*middle))}
+        inside = lark(to_lark(sequence(*middle)))
         if last["type"] == "token":
-            return sequence(first, ended_by(lark, last))
-        return sequence(first, lark, last)
+            return sequence(first, ended_by(inside, last))
+        return sequence(first, inside, last)
 
     def _wrapped_call(self, tool: Tool) -> Format:
         wrapper = self._calls.wrapper
@@ -132,15 +139,13 @@ class CallFormats:
         # Elements repeat a key in its closing tag, which a grammar can check only for known keys.
         is_checked = self._are_forced or tool.is_strict or self._syntax is Elements
         schema = arguments_schema(tool) if is_checked else {"type": "object"}
-        documents = [Document(schema, self._budget)]
-        plain = documents[0].standalone(schema)
-        if tool.is_strict and (keyword := unenforced_keyword(plain)):
-            raise SchemaError(f"has {keyword}, which a strict tool cannot be held to")
+        documents = [Document(schema, self._budget, is_strict=tool.is_strict)]
         if self._calls.sorts_keys:
-            in_order = Document(schema, self._budget, sorts_keys=True)
-            documents += [in_order] if repr(in_order.standalone(schema)) != repr(plain) else []
+            in_order = Document(schema, self._budget, is_strict=tool.is_strict, sorts_keys=True)
+            if repr(in_order.standalone(schema)) != repr(documents[0].standalone(schema)):
+                documents.append(in_order)
         if self._syntax is None:
-            return either(*[json_value(document.standalone(schema)) for document in documents])
+            return either(*[json_format(document, schema) for document in documents])
         return either(*[self._syntax(self._markup, self._calls, d).format() for d in documents])
 
     def _exact(self, delimiter: str | list[str]) -> Format:

@@ -30,8 +30,10 @@ _BLANK = r"\{(?:name|key|type|index|any)\}"
 class Markup:
     """One family's delimiters, for one vocabulary."""
 
-    def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
+    def __init__(self, family: Family, tokenizer: Tokenizer, *, excludes_tokens: bool) -> None:
+        """Unless it `excludes_tokens`, free text cannot hold a marker in any spelling."""
         self.family = family
+        self._excludes_tokens = excludes_tokens
         markers = Marks(tokenizer, family.delimiters()).tokens
         self._ids = {text: tokenizer.added_tokens[text] for text in markers}
         tokens = map(re.escape, sorted(self._ids, key=len, reverse=True))
@@ -70,7 +72,7 @@ class Markup:
         every delimiter starts with a token, as one ordinary token may span text and delimiter.
         """
         delimiters = [text for text in delimiters if text.strip()]
-        if all(map(self.starts_with_token, delimiters)):
+        if self._excludes_tokens and all(map(self.starts_with_token, delimiters)):
             return tokens_without(self._ids[self._pieces(text)[0]] for text in delimiters)
         return text_without(map(self.landmark, delimiters))
 
@@ -78,7 +80,9 @@ class Markup:
         """The same in a thought, a message or a value. Where it can, it excludes all markers."""
         ends_with_token = self.starts_with_token(end) or not end.strip()
         if ends_with_token and all(self._ids.keys() & self._pieces(text) for text in others):
-            return tokens_without(self._ids.values())
+            if self._excludes_tokens:
+                return tokens_without(self._ids.values())
+            return text_without(self._ids)
         return self.prose_until([end, *others])
 
     def one_token(self) -> Format:

@@ -10,8 +10,10 @@ from typing import Literal
 from detok import Tokenizer
 from gateway.chat.families import Family, spellings
 from gateway.chat.grammars.calls import CallFormats
+from gateway.chat.grammars.keywords import SchemaError
 from gateway.chat.grammars.markup import GAP, Markup
-from gateway.chat.grammars.schemas import unenforced_keyword
+from gateway.chat.grammars.schemas import Budget, Document
+from gateway.chat.grammars.values import json_format
 from gateway.chat.messages import ChatInput
 from gateway.chat.parsing.layout import Place
 from gateway.engines.base import Grammar
@@ -45,12 +47,17 @@ class ReplyGrammars:
 
     def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
         self._family = family
-        self._markup = Markup(family, tokenizer)
+        self._usual, self._with_bounded_text = (
+            _Replies(Markup(family, tokenizer, excludes_tokens=flag)) for flag in (True, False)
+        )
 
     def grammar(self, chat: ChatInput, place: Place, prompt_ending: str) -> Grammar | None:
         """`place` is where the parser starts. Raises for what cannot be enforced."""
-        form = self._reply(chat, self._start(place, prompt_ending))
-        grammar = as_grammar(form) if form else chat.answer_grammar
+        start = self._start(place, prompt_ending)
+        grammar = self._usual.grammar(chat, start)
+        # Where a tag bounds any text, xgrammar takes 100 ms for each mask that excludes tokens.
+        if "max_chars" in (grammar or {}).get("structural_tag", ""):
+            grammar = self._with_bounded_text.grammar(chat, start)
         if len((grammar or {}).get("structural_tag", "")) > MAX_TAG_BYTES:
             raise BadRequestError(
                 f"The grammar for these tools and schemas is over {MAX_TAG_BYTES} bytes. "
@@ -69,22 +76,35 @@ class ReplyGrammars:
             return "after thought"
         return "fresh"
 
+
+class _Replies:
+    """Lays out a reply in one markup."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup, self._family = markup, markup.family
+
+    def grammar(self, chat: ChatInput, start: Start) -> Grammar | None:
+        form = self._reply(chat, start)
+        return as_grammar(form) if form else chat.answer_grammar
+
     def _reply(self, chat: ChatInput, start: Start) -> Format | None:
         """None if the answer's own grammar is all that it takes."""
         family = self._family
         has_calls = bool(chat.forces_call or (chat.may_call and chat.callable_tools))
         answer = None
         if chat.answer_grammar and not chat.forces_call:
-            answer, keyword = _answer(chat.answer_grammar)
             can_be_bare = not (has_calls or family.text or start == "in thought")
-            if can_be_bare and (keyword or start != "fresh" or not family.reasoning):
-                return None  # vLLM has a second library for a bare schema that xgrammar lacks.
-            if keyword:
-                raise BadRequestError(
-                    f"The schema has {keyword}, which cannot be enforced after reasoning or beside "
-                    "tools. Leave it out, or send no tools and turn reasoning off.",
-                    "response_format",
+            if can_be_bare and (start != "fresh" or not family.reasoning):
+                return None
+            try:
+                answer = _answer(chat.answer_grammar)
+            except SchemaError as error:
+                if can_be_bare:
+                    return None  # vLLM has a second library for a bare schema.
+                message = (
+                    f"No grammar can be made for a reply with this answer: its schema {error}."
                 )
+                raise BadRequestError(message, "response_format") from None
         is_free = answer is None and not chat.forces_call
         calls = None
         if has_calls:
@@ -133,7 +153,7 @@ class ReplyGrammars:
             # To llguidance a marker's token is never text, so these must be allowed by name.
             sides = [spellings(side)[0].strip() for side in (thought.open, thought.close)]
             sides = [side for side in sides if self._markup.starts_with_token(side)]
-            text = text_without([*text["excludes"], *sides])
+            text = text_without([*text["excludes"], *map(self._markup.landmark, sides)])
             after_text += map(self._markup.exact, sides)
         if calls and is_parallel:
             after_text.append(calls)
@@ -200,10 +220,15 @@ def _ends_with(text: str, delimiter: str) -> bool:
     return bool(delimiter.strip()) and text.endswith(delimiter.strip())
 
 
-def _answer(grammar: Grammar) -> tuple[Format, str | None]:
-    """As a format, and any keyword of its schema that would be passed over in a tag."""
+def _answer(grammar: Grammar) -> Format:
     try:
         form = as_format(grammar)
     except ValueError as error:
         raise BadRequestError(f"The grammar cannot be read: {error}.", "response_format") from None
-    return form, unenforced_keyword(form["json_schema"]) if "json" in grammar else None
+    if "json" not in grammar:
+        return form
+    schema = form["json_schema"]
+    try:
+        return json_format(Document(schema, Budget(), is_strict=True), schema)
+    except RecursionError:
+        raise SchemaError("is nested too deeply") from None

@@ -14,7 +14,10 @@ Format = dict[str, Any]
 
 EMPTY: Format = {"type": "const_string", "value": ""}
 
-_MAX_JSON_SPACES = 32
+JSON_LARK = "// One JSON value.\n"
+"""Starts a Lark grammar of which that is true, so that its end can be found in an output."""
+
+MAX_JSON_SPACES = 32
 """Enough to indent deep JSON. With no limit, a small model may write nothing but white space."""
 
 
@@ -31,17 +34,30 @@ def regex(pattern: str) -> Format:
 
 
 def letters(characters: str, least: int, most: int | None) -> Format:
-    """A run of one regex class. xgrammar is quick on these, and very slow on repeated groups."""
+    """A run of one regex class.
+
+    xgrammar scans the vocabulary for each counted letter, which takes about 50 ms if the class is
+    wide. So only a narrow class should have a `most`. For others, see `at_most`.
+    """
     return regex(f"[{characters}]{{{least},{'' if most is None else most}}}")
 
 
 def in_class(characters: Iterable[str]) -> str:
-    """ASCII `characters` as they stand between the brackets of a class, in any regex dialect."""
-    return "".join(f"\\x{ord(character):02x}" for character in sorted(set(characters)))
+    """`characters` as they stand between the brackets of a class, in any regex dialect."""
+    return "".join(f"\\x{ord(x):02x}" if x.isascii() else x for x in sorted(set(characters)))
+
+
+def at_most(most: int | None, text: Format) -> Format:
+    """Free text of at most so many letters. In Lark, also a regex that may end after any letter."""
+    return text if most is None else text | {"max_chars": most}
 
 
 def json_value(schema: Any) -> Format:
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": _MAX_JSON_SPACES}
+    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_JSON_SPACES}
+
+
+def lark(text: str) -> Format:
+    return {"type": "grammar", "syntax": "lark", "grammar": text}
 
 
 def text_without(excluded: Iterable[str]) -> Format:
@@ -88,6 +104,10 @@ def repeated(form: Format) -> Format:
     return {"type": "star", "content": form}
 
 
+def at_least_once(form: Format) -> Format:
+    return {"type": "plus", "content": form}
+
+
 def as_grammar(form: Format) -> Grammar:
     tag = {"type": "structural_tag", "format": form}
     return {"structural_tag": msgspec.json.encode(tag).decode()}
@@ -102,7 +122,7 @@ def as_format(grammar: Grammar) -> Format:
             return regex(pattern)
         case {"grammar": text}:
             is_ebnf = re.search(r"^[^#/\n]*::=", text, re.MULTILINE)
-            return {"type": "grammar", "grammar": text, "syntax": "ebnf" if is_ebnf else "lark"}
+            return lark(text) | {"syntax": "ebnf"} if is_ebnf else lark(text)
         case {"structural_tag": text}:
             return _format_of_tag(msgspec.json.decode(text))
     return json_value({"type": "object"})

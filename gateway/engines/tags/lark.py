@@ -18,7 +18,8 @@ from gateway.engines.tags.formats import Format
 
 # Free white space lets a small model write nothing else until max_tokens.
 _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_UNSUPPORTED_OPTIONS = ("any_order", "max_tokens", "max_chars")
+_UNSUPPORTED_OPTIONS = ("any_order", "max_tokens")
+_BOUNDED_RULE = re.compile(r"^r(\d+)\[max_chars=(\d+)\]: (.*)$", re.MULTILINE)
 
 
 def to_lark(form: Format, read_ebnf: Callable[[str], str] | None = None) -> str:
@@ -28,10 +29,22 @@ def to_lark(form: Format, read_ebnf: Callable[[str], str] | None = None) -> str:
         start = writer.rule(form)
         while writer.unwritten:
             name, inner = writer.unwritten.pop()
-            writer.lines.append(f"{name}: {writer.body(inner)}")
+            if _is_bounded_regex(inner):
+                writer.lines.append(f"{name}[max_chars={int(inner['max_chars'])}]: {_text(inner)}")
+            else:
+                writer.lines.append(f"{name}: {writer.body(inner)}")
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"a format has a missing or wrong key: {error}") from None
     return "\n".join([f"start: {start}", *writer.lines])
+
+
+def for_llguidance(lark: str) -> str:
+    """Each library has its own way to bound a regex, and `to_lark` writes xgrammar's."""
+    return _BOUNDED_RULE.sub(r"r\1: B\1\nB\1: \3 & /(?s:.{0,\2})/", lark)
+
+
+def _is_bounded_regex(form: Format) -> bool:
+    return form["type"] == "regex" and "max_chars" in form
 
 
 class _Writer:
@@ -94,7 +107,7 @@ class _Writer:
         words, at = [], 0
         while at < len(parts):
             part, at = parts[at], at + 1
-            if part["type"] not in ("regex", "any_text"):
+            if part["type"] not in ("regex", "any_text") or _is_bounded_regex(part):
                 words.append(self.rule(part))
                 continue
             lexeme = _text(part)
@@ -131,10 +144,12 @@ def _ids(tokens: list[Any]) -> str:
 def _text(form: Format) -> str:
     if form["type"] == "regex":
         return _slashed(form["pattern"])
+    most = form.get("max_chars")
+    text = "/(?s:.*)/" if most is None else f"/(?s:.{{0,{int(most)}}})/"
     if not form.get("excludes"):
-        return "/(?s:.*)/"
+        return text
     excluded = " | ".join(map(_quoted, form["excludes"]))
-    return f"(/(?s:.*)/ & ~(/(?s:.*)/ ({excluded}) /(?s:.*)/))"
+    return f"({text} & ~(/(?s:.*)/ ({excluded}) /(?s:.*)/))"
 
 
 def _slashed(pattern: str) -> str:

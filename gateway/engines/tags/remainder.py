@@ -147,9 +147,15 @@ class _Walk:
                     yield form if stop == self._end else stop
             case {"type": "any_text", "excludes": excluded, **more} if not more:
                 yield from self._match_text(excluded, at)
+            case {"type": "any_text", "excludes": excluded, **more} if more.keys() == {"max_chars"}:
+                if not _any_of(*excluded).search(self._text, at):
+                    raise _CannotTellError
+                yield from self._match_text(excluded, at)
             case {"type": "regex", "pattern": pattern} if run := _LETTERS.fullmatch(pattern):
                 yield from self._match_letters(run[1], int(run[2]), run[3], at)
             case {"type": "json_schema", **more} if more.get("style", "json") == "json":
+                yield from self._match_json(at)
+            case {"type": "grammar", "grammar": text} if text.startswith(formats.JSON_LARK):
                 yield from self._match_json(at)
             case {"type": "tag", "begin": "", "content": {"type": "regex" | "grammar"}}:
                 yield self._end_of(form["end"], at)
@@ -244,6 +250,9 @@ def _branches(step: _Step) -> list[_Step | None]:
                 step.branches = [_chain(form["content"], then), then]
             case "star":
                 step.branches = [_chain(form["content"], step), then]
+            case "plus":
+                more = _Step(formats.repeated(form["content"]), then)
+                step.branches = [_chain(form["content"], more)]
             case _:
                 step.branches = []
     return step.branches
@@ -275,6 +284,6 @@ def _texts_not_starting_with(rests: list[str], excluded: list[str]) -> list[Form
     turns = []
     for start in sorted(start for start in starts if not start.startswith(tuple(rests))):
         nexts = {rest[len(start)] for rest in rests if rest.startswith(start) and rest != start}
-        banned = "".join(formats.in_class(one) if one.isascii() else one for one in nexts | firsts)
+        banned = formats.in_class(nexts | firsts)
         turns.append(formats.sequence(formats.literal(start), formats.letters(f"^{banned}", 1, 1)))
     return [formats.sequence(formats.either(*turns), text), formats.EMPTY]

@@ -7,21 +7,12 @@ from gateway.engines.tags.remainder import remainder
 from tests.support.grammars import (
     CHOICES,
     FAMILIES,
-    Xgrammar,
+    LIBRARIES,
     accepts,
-    local_grammar,
     model_of,
     random_reply,
 )
 
-WALKS = 2
-libraries = pytest.mark.parametrize(
-    "library",
-    [
-        pytest.param(Xgrammar, marks=pytest.mark.vllm),
-        pytest.param(local_grammar, marks=pytest.mark.slow),
-    ],
-)
 MODELS = [
     *[(name, ("special", "ordinary")[number % 2]) for number, name in enumerate(FAMILIES)],
     ("hermes", "spelled"),
@@ -29,24 +20,25 @@ MODELS = [
 ]
 
 
-def replies(model, library):
+def replies(name, model, library):
+    """Families take turns in which choices start inside a thought."""
     thought = model.family.reasoning
     endings = ["", spellings(thought.open)[0]] if thought else [""]
     for number, fields in enumerate(CHOICES.values()):
-        for seed in range(WALKS):
-            chat, prompt = model.request(endings[seed % len(endings)], **fields)
-            grammar = model.grammar(chat, prompt)
-            matcher = library(grammar, model.source, model.stop_ids)
-            if (ids := random_reply(model, matcher, 100 * number + seed)) is not None:
-                yield chat, prompt, grammar, ids
+        ending = endings[(number + FAMILIES.index(name)) % len(endings)]
+        chat, prompt = model.request(ending, **fields)
+        grammar = model.grammar(chat, prompt)
+        matcher = library(grammar, model.source, model.stop_ids)
+        if (ids := random_reply(model, chat, matcher, 100 * number)) is not None:
+            yield chat, prompt, grammar, ids
 
 
-@libraries
+@pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize(("name", "markers"), MODELS)
 def test_a_random_reply_is_valid_also_if_it_moves_on_the_way(name, markers, library):
     model = model_of(name, markers)
     calls = moves = 0
-    for chat, prompt, grammar, ids in replies(model, library):
+    for chat, prompt, grammar, ids in replies(name, model, library):
         calls += len(model.check(chat, prompt, ids))
         for cut in {1, len(ids) // 2, len(ids)}:
             if rest := remainder(grammar, ids[:cut], model.tokenizer.token_bytes):
@@ -57,7 +49,7 @@ def test_a_random_reply_is_valid_also_if_it_moves_on_the_way(name, markers, libr
                     said,
                     model.tokenizer.decode(ids[cut:], skip_special_tokens=False),
                 )
-                other = random_reply(model, library(rest, model.source, model.stop_ids), cut)
+                other = random_reply(model, chat, library(rest, model.source, model.stop_ids), cut)
                 if other is not None:
                     model.check(chat, prompt, ids[:cut] + other)
     assert calls and moves

@@ -74,7 +74,7 @@ DOUBLING = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in ran
     [
         (with_value({"$ref": "#/$defs/gone"}), "refers to '#/\\$defs/gone'"),
         (with_value({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (with_value({"type": "str"}), "type 'str'"),
+        (with_value({"type": "text"}), "type 'text'"),
         (with_value({"type": "string", "maxLength": "3"}), "maxLength"),
         (with_value({"anyOf": {}}), "anyOf of the wrong type"),
         ([tool("f" * 5_000_000, None)], "over 4194304 bytes"),
