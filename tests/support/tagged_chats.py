@@ -26,6 +26,19 @@ def check_structural_tags(server):
     assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("ping", {})
     assert forced["finish_reason"] == "tool_calls"
 
+    short = {"properties": {"why": {"type": "string", "minLength": 2, "maxLength": 6}}}
+    tools = [
+        {
+            "type": "function",
+            "function": {
+                "name": "f",
+                "parameters": short | {"required": ["why"], "additionalProperties": False},
+            },
+        }
+    ]
+    (call,) = ask(tools=tools, tool_choice="required")["message"]["tool_calls"]
+    assert 2 <= len(json.loads(call["function"]["arguments"])["why"]) <= 6
+
     schema = {"name": "word", "schema": {"enum": ["yes", "no"]}}
     either = ask(response_format={"type": "json_schema", "json_schema": schema})["message"]
     assert either.get("tool_calls") or json.loads(either["content"]) in ("yes", "no")

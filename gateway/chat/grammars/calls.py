@@ -86,7 +86,7 @@ class CallFormats:
     def _several(self, one: Format) -> Format:
         separator, gap = self._exact(self._calls.separator), self._gap(self._calls.separator)
         if separator == EMPTY:  # This halves the tag.
-            return at_least_once(sequence(one, gap))
+            return at_least_once(sequence(gap, one))
         return sequence(one, repeated(sequence(separator, gap, one)))
 
     def _choice(self, tools: list[Tool], write: Callable[[Tool], Format]) -> Format:
