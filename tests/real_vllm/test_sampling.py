@@ -209,4 +209,4 @@ def test_a_tag_that_xgrammar_cannot_read_is_refused_with_the_cause(real, request
     response = real.http.post("/v1/chat/completions", json=body | {"tool_choice": "required"})
     message = refusal(response).message
     hides_cause = request.node.callspec.params["real"] == "python"
-    assert ("a pattern" if hides_cause else "range") in message
+    assert ("a pattern" if hides_cause else "lower bound") in message
