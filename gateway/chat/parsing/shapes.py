@@ -9,26 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
+
+from gateway.chat.json_schemas import look_up, type_named, type_of
 
 Kinds = frozenset[str]
 ANY_KIND: Kinds = frozenset({"string", "integer", "fraction", "boolean", "null", "array", "object"})
 
-_KIND_OF_VALUE: dict[type, str] = {
-    str: "string",
-    int: "integer",
-    float: "fraction",
-    bool: "boolean",
-    type(None): "null",
-    list: "array",
-    dict: "object",
-}
-_KINDS_OF_TYPE = (
-    {kind: {kind} for kind in ANY_KIND}
-    | {python_type.__name__: {kind} for python_type, kind in _KIND_OF_VALUE.items()}
-    | {name: {"integer", "fraction"} for name in ("number", "float")}
-)
-"""Some clients write Python's names for types."""
 _MAX_DEPTH = 64
 
 
@@ -115,27 +101,17 @@ class Shape:
 
     def _referred_to(self, schema: dict[str, Any]) -> Any:
         reference = schema.get("$ref")
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return None
-        target = self._root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return target
+        return look_up(self._root, reference) if isinstance(reference, str) else None
 
 
 def _own_limits(schema: dict[str, Any]) -> Iterator[set[str]]:
     stated = schema.get("type")
-    names = [name.lower() for name in _list(stated) or [stated] if isinstance(name, str)]
-    if kinds := {kind for name in names for kind in _KINDS_OF_TYPE.get(name, ())}:
-        yield kinds
+    if kinds := set(filter(None, map(type_named, _list(stated) or [stated]))):
+        yield kinds - {"number"} | {"integer", "fraction"} if "number" in kinds else kinds
     elif "properties" in schema or "items" in schema:
         yield {"object" if "properties" in schema else "array"}
     if values := [schema["const"]] if "const" in schema else _list(schema.get("enum")):
-        yield {_KIND_OF_VALUE[type(value)] for value in values}
+        yield {"fraction" if isinstance(value, float) else type_of(value) for value in values}
 
 
 def _list(value: Any) -> list[Any]:
