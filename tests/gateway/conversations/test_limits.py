@@ -147,11 +147,12 @@ def test_what_expires_leaves_a_keys_share_and_fails_its_turn(engine, new_gateway
     kept, lost = Client(gateway, key="ann"), Client(gateway, key="bo")
     kept.say("a")
     lost.say("a")
-    script, engine.script = engine.script, [3.0, *engine.script]
+    script = engine.script
+    slow = [[3.0, *script]]
+    engine.script = lambda _: slow.pop() if slow else script
     with ThreadPoolExecutor() as pool:
         turn = pool.submit(lost.post, "a", "up", "b")
-        eventually(lambda: engine.running)
-        engine.script = script
+        eventually(lambda: not slow)
         while Client(gateway, key="ann").post("x" * 2500).status_code == 200:
             assert kept.shape() == [1]
         eventually(lambda: kept.shape() and Client(gateway, key="ann").post("a").is_success, 30)

@@ -15,6 +15,7 @@ from gateway.engines.model_info import ModelInfo
 from gateway.engines.remote import Server, make_session
 from gateway.engines.vllm_http import VllmHttpEngine
 from harness.servers import free_port
+from tests.support.slowness import slowness
 
 encode = msgspec.msgpack.encode
 
@@ -97,4 +98,4 @@ async def short_passes():
     note()
     yield
     state.next.cancel()
-    assert state.longest < 0.4
+    assert state.longest < 0.4 * slowness()

@@ -38,6 +38,7 @@ from tests.gateway.engines.peers import (
 )
 from tests.gateway.engines.test_link import next_step, open_link, submit
 from tests.support.raw import cpu_before_a_reply
+from tests.support.slowness import slowness
 from tests.support.sse import generate
 
 MILLION = 1_000_000
@@ -103,7 +104,7 @@ def test_one_message_to_an_engine(tier, name):
             time.sleep(0.005)
             memory.append(process.memory_info().rss)
     assert result.result() == outcome
-    assert longest < 0.5 and max(memory) - memory[0] < 150 << 20
+    assert longest < 0.5 * slowness() and max(memory) - memory[0] < 150 << 20
 
 
 def slow_link(server):
