@@ -31,10 +31,13 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share something costly to load go to one worker."""
+    """Tests that share something costly to load or start go to one worker."""
     for item in items:
         if "local" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("local"))
+        elif item.get_closest_marker("vllm") or item.get_closest_marker("tools"):
+            shares_vllm = item.path.parent.name == "real_vllm" and "server" in item.fixturenames
+            item.add_marker(pytest.mark.xdist_group("vllm" if shares_vllm else item.path.stem))
         elif "load" in item.fixturenames or "smollm2" in item.name:
             item.add_marker(pytest.mark.xdist_group("tokenizers"))
 
