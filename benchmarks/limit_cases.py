@@ -141,6 +141,8 @@ CASES = [
     Case("Messages and tools", lambda s: post(
         CHAT, messages=said("Hi") * int(s * MAX_MESSAGES), tools=tools(s * MAX_TOOLS),
         tool_choice="none", **ONE)),
+    Case("A forced call, of every tool", lambda s: post(
+        CHAT, messages=said("Hi"), tools=tools(s * MAX_TOOLS), tool_choice="required", **ONE)),
     Case("A message of markers", lambda s: post(
         CHAT, messages=said(repeat("<|im_end|>철<", s * BODY)), **ONE)),
     Case("4 KB chats, 1,000 at once", lambda s: post(CHAT, messages=calls(80), **ONE), copies=1000),
