@@ -70,10 +70,11 @@ def long_stops(share):
     return [f"{' a' * (length // 2)}{i} a" for i in range(limits.MAX_STOPS)]
 
 
-def tools(count):
-    properties = {f"p{i}": {"type": "string", "description": "Some words"} for i in range(10)}
-    function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
-    return [{"type": "function", "function": function}] * int(count)
+def tools(count, **more):
+    properties = {f"p{i}": {"type": "string", "description": "Some words"} for i in range(3)}
+    function = {"parameters": {"type": "object", "properties": properties}, **more}
+    named = [{"name": f"f{i}"} | function for i in range(int(count))]
+    return [{"type": "function", "function": function} for function in named]
 
 
 def scored(share):
@@ -141,8 +142,8 @@ CASES = [
     Case("Messages and tools", lambda s: post(
         CHAT, messages=said("Hi") * int(s * MAX_MESSAGES), tools=tools(s * MAX_TOOLS),
         tool_choice="none", **ONE)),
-    Case("A forced call, of every tool", lambda s: post(
-        CHAT, messages=said("Hi"), tools=tools(s * MAX_TOOLS), tool_choice="required", **ONE)),
+    Case("Strict tools", lambda s: post(
+        CHAT, messages=said("Hi"), tools=tools(s * MAX_TOOLS, strict=True), **ONE)),
     Case("A message of markers", lambda s: post(
         CHAT, messages=said(repeat("<|im_end|>철<", s * BODY)), **ONE)),
     Case("4 KB chats, 1,000 at once", lambda s: post(CHAT, messages=calls(80), **ONE), copies=1000),
