@@ -11,9 +11,11 @@ read, and a flood of input cannot starve the requests that are under way.
 from __future__ import annotations
 
 import asyncio
+import ctypes
 from functools import lru_cache
 from time import monotonic
 
+_LONG_LIST = 1024
 _SLICE_SECONDS = 0.01
 
 
@@ -58,3 +60,12 @@ async def take_turn(deferred_seconds: float = 0.0) -> None:
         async with shared.queue:
             while not shared.has_room():
                 await asyncio.sleep(0)
+
+
+def hide_from_collector(token_ids: list[int]) -> None:
+    """Spare the garbage collector a long list of ids, which can be part of no cycle.
+
+    A collection visits each item of each list, so many long prompts would make it hold the loop.
+    """
+    if len(token_ids) > _LONG_LIST:
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(token_ids))

@@ -14,6 +14,7 @@ from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
 from gateway.generation.truncation import Truncation
+from gateway.pacing import hide_from_collector
 from gateway.scheduling.pool import Pool
 from gateway.threads import run_sized
 from schemas.limits import (
@@ -99,6 +100,7 @@ class Planner:
             ids = truncation.cut(ids, context_length, added)
         if len(ids) > context_length:  # At once, as more prompts may follow.
             raise self._too_long(f"{len(ids)} tokens", "prompt")
+        hide_from_collector(ids)
         return ids
 
     def plan(
@@ -131,6 +133,7 @@ class Planner:
         adapter = self.adapter_for(options.model)
 
         for prompt in prompts:
+            hide_from_collector(prompt)
             max_tokens = self._check_prompt(prompt, options, param)
             if not (is_sure & (not given_as_ids or self._check_ids(prompt, param))):
                 job.unchecked.add(len(job.requests))

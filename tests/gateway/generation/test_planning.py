@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.support.sse import generate, refusal
@@ -26,3 +28,9 @@ def test_no_engine_gets_an_id_that_the_model_lacks(gateway, engine, param, value
     response = gateway.http.post("/v1/generate", json={"prompt": [5], param: value})
     assert refusal(response).param == param
     assert not engine.requests
+
+
+@pytest.mark.parametrize("prompt", [[5] * 2000, "x" * 2000], ids=["ids", "text"])
+def test_the_garbage_collector_is_spared_a_long_prompt(gateway, engine, prompt):
+    generate(gateway, prompt=prompt, max_tokens=1)
+    assert len(engine.last.prompt) >= 2000 and not gc.is_tracked(engine.last.prompt)
