@@ -235,7 +235,7 @@ def test_two_million_prompt_scores_from_an_upstream(new_engine):
     (delta,) = uvloop.run(scenario())
     assert len(delta.prompt_scores) == rows
     assert next(iter(delta.prompt_scores)) == TokenInfo(
-        -20 / 7, [(i, -i / 7) for i in range(1, 20)]
+        -20 / 7, [(i, -i / 7) for i in range(1, 20)], rank=20
     )
 
 
