@@ -6,34 +6,30 @@ import asyncio
 import contextlib
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 import aiohttp
 import msgspec
-from aiohttp.abc import AbstractStreamWriter
 
 from gateway.engines.base import (
-    FAILED_ENDINGS,
     UNREADABLE,
-    Delta,
     EngineRequest,
     Failure,
     Fault,
     PackedScores,
 )
-from gateway.engines.body_reader import BodyReader
 from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.vllm_replies import (
-    MAX_CHUNK_BYTES,
     PIECE_BYTES,
     Chunk,
     ScoredReply,
     decode_chunk,
     failure_of,
 )
+from gateway.engines.vllm_reply_reader import ReplyReader
+from gateway.engines.vllm_requests import PendingRequest, RequestPayload
 from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
@@ -45,7 +41,6 @@ _SHORTAGE = Failure(Fault.LOCAL, "The server has no connection to spare. Try aga
 _NO_BIAS = Failure(
     Fault.REFUSED, "vLLM's Rust front end takes no logit_bias with token ids; its Python one does."
 )
-_OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
 
 _MAX_UNSENT_BYTES = 32 << 20
 # One pass of the event loop opens or closes this many connections, and encodes about this much.
@@ -62,76 +57,6 @@ class _Readiness(msgspec.Struct):
     reason: str
 
 
-class _RequestPayload(aiohttp.Payload):
-    """A request's bytes, which are let go once they are sent. A reply may last for minutes."""
-
-    _autoclose = True
-
-    def __init__(self, data: bytes, on_release: Callable[[int], None]) -> None:
-        super().__init__(data, content_type="application/json")
-        self._size = len(data)
-        self._on_release = on_release
-        self.written_at: float | None = None
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return str(self._value, encoding, errors)
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        self.written_at = monotonic()
-        await writer.write(self._value)  # A long one waits here until the socket has taken it.
-        self.release()
-
-    def release(self) -> None:
-        if size := len(self._value):
-            self._value = b""
-            self._on_release(size)
-
-
-class _PendingRequest:
-    """What is left to ask for one request. With prompt scores that takes two HTTP requests."""
-
-    __slots__ = ("cached_tokens", "prompt_scores", "request", "retries")
-
-    def __init__(self, request: EngineRequest) -> None:
-        self.request = request
-        self.prompt_scores: PackedScores | None = None
-        self.cached_tokens: int | None = None
-        """From the reply with the scores. The next would find what that request left cached."""
-        self.retries = 0
-
-    @property
-    def needs_prompt_scores(self) -> bool:
-        return self.request.sampling.prompt_logprobs is not None and self.prompt_scores is None
-
-    def encode(self) -> bytes:
-        request = self.request
-        params = {
-            name: value
-            for name, value in msgspec.structs.asdict(request.sampling).items()
-            if value is not None
-        }
-        params["detokenize"] = False
-        if self.needs_prompt_scores:  # vLLM scores a prompt only in a reply that is not streamed.
-            params |= {"max_tokens": 1, "min_tokens": min(1, params["min_tokens"])}
-        else:
-            params.pop("prompt_logprobs", None)
-        body: dict[str, Any] = {
-            "request_id": request.id,
-            "token_ids": request.prompt,
-            "sampling_params": params,
-            "stream": not self.needs_prompt_scores,
-        }
-        optional = {
-            "stream_options": body["stream"] and {"include_usage": True},
-            "model": request.adapter,
-            "cache_salt": request.cache_salt,
-            "priority": request.priority,
-            # Or a server with a reasoning parser would hold the grammar back until reasoning ends.
-            "reasoning_ended": request.sampling.structured_outputs is not None,
-        }
-        return msgspec.json.encode(body | {key: value for key, value in optional.items() if value})
-
-
 class VllmHttpEngine(RemoteEngine):
     """Gives each request a connection of its own.
 
@@ -141,7 +66,7 @@ class VllmHttpEngine(RemoteEngine):
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self._waiting: OrderedDict[str, _PendingRequest] = OrderedDict()
+        self._waiting: OrderedDict[str, PendingRequest] = OrderedDict()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._aborted: list[asyncio.Task[None]] = []
         self._unsent_bytes = 0
@@ -196,7 +121,7 @@ class VllmHttpEngine(RemoteEngine):
         self.paused = reason == "sleeping"
 
     def _start(self, request: EngineRequest) -> None:
-        self._queue(_PendingRequest(request))
+        self._queue(PendingRequest(request))
 
     def _cancel(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
@@ -204,7 +129,7 @@ class VllmHttpEngine(RemoteEngine):
             self._aborted.append(task)
             self._schedule_batch()
 
-    def _queue(self, pending: _PendingRequest) -> None:
+    def _queue(self, pending: PendingRequest) -> None:
         self._waiting[pending.request.id] = pending
         self._schedule_batch()
 
@@ -226,7 +151,7 @@ class VllmHttpEngine(RemoteEngine):
                 self._send(self._waiting.popitem(last=False)[1])
         self._schedule_batch()
 
-    def _send(self, pending: _PendingRequest) -> None:
+    def _send(self, pending: PendingRequest) -> None:
         request = pending.request
         if request.sampling.logit_bias and self._is_rust:
             self._fail(request.id, _NO_BIAS)
@@ -237,7 +162,7 @@ class VllmHttpEngine(RemoteEngine):
             self._fail(request.id, Failure(Fault.REFUSED, "The request is not valid Unicode."))
             return
         self._unsent_bytes += len(data)
-        body = _RequestPayload(data, self._on_release)
+        body = RequestPayload(data, self._on_release)
         task = self._running[request.id] = self._spawn(self._serve(pending, body))
         task.add_done_callback(lambda _: body.release())
 
@@ -245,7 +170,7 @@ class VllmHttpEngine(RemoteEngine):
         self._unsent_bytes -= size
         self._schedule_batch()
 
-    async def _serve(self, pending: _PendingRequest, body: _RequestPayload) -> None:
+    async def _serve(self, pending: PendingRequest, body: RequestPayload) -> None:
         request_id = pending.request.id
         try:
             failure = await self._post(pending, body)
@@ -271,7 +196,7 @@ class VllmHttpEngine(RemoteEngine):
         elif request_id in self._listeners:
             self._queue(pending)
 
-    async def _post(self, pending: _PendingRequest, body: _RequestPayload) -> Failure | None:
+    async def _post(self, pending: PendingRequest, body: RequestPayload) -> Failure | None:
         """How the request failed unless its output has finished, or None to send it again."""
         request, started = pending.request, monotonic()
         headers = {"traceparent": request.traceparent} if request.traceparent else None
@@ -288,13 +213,13 @@ class VllmHttpEngine(RemoteEngine):
             if response.status != 200:
                 return await _refusal(response)
             if not pending.needs_prompt_scores:
-                await _ReplyReader(self, pending).read(response)
+                await ReplyReader(self, pending).read(response)
                 return _CUT
             chunk, pending.prompt_scores = await self._read_prompt_scores(request, response)
         pending.cached_tokens = chunk.cached_tokens
         if request.sampling.max_tokens > 1:
             return None
-        reader = _ReplyReader(self, pending)
+        reader = ReplyReader(self, pending)
         reader.on_chunk(chunk)
         reader.deliver_last()
         return _CUT
@@ -308,88 +233,6 @@ class VllmHttpEngine(RemoteEngine):
             reply.feed(data)
         await take_turn()
         return reply.finish()
-
-
-class _ReplyReader(BodyReader):
-    """One reply, as events or as a single chunk.
-
-    vLLM counts the cached ids in an event after the one that finishes the output. So the last delta
-    waits for that event, or for the end of the reply, which `expect_end` keeps near.
-    """
-
-    __slots__ = ("_cached_tokens", "_engine", "_id", "_last", "_prompt_scores", "_rest", "_width")
-
-    def __init__(self, engine: VllmHttpEngine, pending: _PendingRequest) -> None:
-        super().__init__()
-        self._engine = engine
-        self._id = pending.request.id
-        self._width = pending.request.sampling.logprobs
-        self._prompt_scores = pending.prompt_scores
-        self._cached_tokens = pending.cached_tokens
-        self._last: Delta | None = None
-        self._rest = bytearray()
-        """The start of a line whose end has not come."""
-
-    async def read(self, response: aiohttp.ClientResponse) -> None:
-        try:
-            await super().read(response)
-        finally:
-            self.deliver_last()
-
-    def deliver_last(self, cached_tokens: int | None = None) -> None:
-        if (delta := self._last) is not None:
-            self._last, known = None, self._cached_tokens
-            delta.cached_tokens = cached_tokens if known is None else known
-            self._engine._deliver((delta,))
-
-    def on_body(self, data: bytes) -> None:
-        lines = data.split(b"\n")
-        last = lines.pop()
-        if self._rest and lines:
-            lines[0] = b"".join((self._rest, lines[0]))
-            self._rest.clear()
-        for line in lines:
-            if line.startswith((b"data: {", b"data:{")):
-                self.on_chunk(decode_chunk(line[5:]))
-            elif line:
-                self._on_other_line(line.strip())
-        if last:
-            self._rest += last
-            if len(self._rest) > MAX_CHUNK_BYTES:
-                raise ValueError(f"A line is over {MAX_CHUNK_BYTES} bytes long.")
-
-    def _on_other_line(self, line: bytes) -> None:
-        if line in (b"data: [DONE]", b"data:[DONE]"):
-            self.deliver_last()
-            self.expect_end()
-        elif line and not line.startswith(_OTHER_LINES):  # To skip it might be to skip an id.
-            raise ValueError("A line is not an event.")
-
-    def on_chunk(self, chunk: Chunk) -> None:
-        if self._last is not None:
-            self.deliver_last(chunk.cached_tokens)
-            return
-        if not chunk.choices:
-            if error := chunk.error:
-                self._engine._fail(self._id, failure_of(error.code, error.message))
-                self.expect_end()
-            return
-        choice = chunk.choices[0]
-        delta = Delta(self._id, choice.token_ids or [])
-        if self._width is not None:
-            delta.infos = choice.infos(self._width)
-        if self._prompt_scores is not None and delta.token_ids:
-            delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
-        if (reason := choice.finish_reason) is not None:
-            if choice.weight_versions and (version := choice.weight_versions[-1].version):
-                self._engine.weight_version = version
-            delta.failure = FAILED_ENDINGS.get(reason)
-            delta.finish_reason = None if delta.failure else reason
-            self.expect_end()
-            if delta.finish_reason:
-                self._last = delta
-                return
-        self._engine._deliver((delta,))
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> Failure:

@@ -1,0 +1,94 @@
+"""Turns a stock vLLM's reply into its engine's deltas, as the bytes arrive."""
+
+from __future__ import annotations
+
+import aiohttp
+
+from gateway.engines.base import FAILED_ENDINGS, Delta, Engine
+from gateway.engines.body_reader import BodyReader
+from gateway.engines.vllm_replies import MAX_CHUNK_BYTES, Chunk, decode_chunk, failure_of
+from gateway.engines.vllm_requests import PendingRequest
+
+_OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
+
+
+class ReplyReader(BodyReader):
+    """One reply, as events or as a single chunk.
+
+    vLLM counts the cached ids in an event after the one that finishes the output. So the last delta
+    waits for that event, or for the end of the reply, which `expect_end` keeps near.
+    """
+
+    __slots__ = ("_cached_tokens", "_engine", "_id", "_last", "_prompt_scores", "_rest", "_width")
+
+    def __init__(self, engine: Engine, pending: PendingRequest) -> None:
+        super().__init__()
+        self._engine = engine
+        self._id = pending.request.id
+        self._width = pending.request.sampling.logprobs
+        self._prompt_scores = pending.prompt_scores
+        self._cached_tokens = pending.cached_tokens
+        self._last: Delta | None = None
+        self._rest = bytearray()
+        """The start of a line whose end has not come."""
+
+    async def read(self, response: aiohttp.ClientResponse) -> None:
+        try:
+            await super().read(response)
+        finally:
+            self.deliver_last()
+
+    def deliver_last(self, cached_tokens: int | None = None) -> None:
+        if (delta := self._last) is not None:
+            self._last, known = None, self._cached_tokens
+            delta.cached_tokens = cached_tokens if known is None else known
+            self._engine._deliver((delta,))
+
+    def on_body(self, data: bytes) -> None:
+        lines = data.split(b"\n")
+        last = lines.pop()
+        if self._rest and lines:
+            lines[0] = b"".join((self._rest, lines[0]))
+            self._rest.clear()
+        for line in lines:
+            if line.startswith((b"data: {", b"data:{")):
+                self.on_chunk(decode_chunk(line[5:]))
+            elif line:
+                self._on_other_line(line.strip())
+        if last:
+            self._rest += last
+            if len(self._rest) > MAX_CHUNK_BYTES:
+                raise ValueError(f"A line is over {MAX_CHUNK_BYTES} bytes long.")
+
+    def _on_other_line(self, line: bytes) -> None:
+        if line in (b"data: [DONE]", b"data:[DONE]"):
+            self.deliver_last()
+            self.expect_end()
+        elif line and not line.startswith(_OTHER_LINES):  # To skip it might be to skip an id.
+            raise ValueError("A line is not an event.")
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if self._last is not None:
+            self.deliver_last(chunk.cached_tokens)
+            return
+        if not chunk.choices:
+            if error := chunk.error:
+                self._engine._fail(self._id, failure_of(error.code, error.message))
+                self.expect_end()
+            return
+        choice = chunk.choices[0]
+        delta = Delta(self._id, choice.token_ids or [])
+        if self._width is not None:
+            delta.infos = choice.infos(self._width)
+        if self._prompt_scores is not None and delta.token_ids:
+            delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if (reason := choice.finish_reason) is not None:
+            if choice.weight_versions and (version := choice.weight_versions[-1].version):
+                self._engine.weight_version = version
+            delta.failure = FAILED_ENDINGS.get(reason)
+            delta.finish_reason = None if delta.failure else reason
+            self.expect_end()
+            if delta.finish_reason:
+                self._last = delta
+                return
+        self._engine._deliver((delta,))
