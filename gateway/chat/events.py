@@ -33,9 +33,11 @@ class PartDelta(msgspec.Struct, gc=False):
 
 
 class PartEnd(msgspec.Struct, gc=False):
-    """The open part is complete."""
+    """The open part has ended."""
 
     kind: PartKind
+    is_cut: bool = False
+    """It is a call that was cut or malformed, which no client should run."""
 
 
 PartEvent = PartStart | PartDelta | PartEnd
@@ -61,10 +63,10 @@ class EventWriter:
         self._events.append(start)
         self._open = start.kind
 
-    def end(self) -> None:
+    def end(self, *, is_whole: bool = True) -> None:
         """End the open part, if there is one."""
         if self._open is not None:
-            self._events.append(PartEnd(self._open))
+            self._events.append(PartEnd(self._open, self._open == "call" and not is_whole))
             self._open = None
 
     def take(self) -> list[PartEvent]:

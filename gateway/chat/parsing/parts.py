@@ -114,12 +114,12 @@ class PartWriter:
             self._announce(waiting[0])
             self.arguments("".join(waiting[1:]))
         self.has_whole_call = self.has_called
-        self._leave_call()
+        self._leave_call(is_whole=True)
 
     def give_up_call(self, written: str) -> bool:
         stays = self.is_in_call and (self._waiting_call is None or self._calls_left == 0)
         if stays:
-            self._leave_call()
+            self._leave_call(is_whole=False)
         else:
             self._waiting_call, self.is_in_call = None, False
             self.text(written)
@@ -129,12 +129,12 @@ class PartWriter:
         if self._space and self._space_before_delimiter is None and not self.is_thinking:
             self._add_content("".join(self._space))
         self._flush_stops()
-        self.events.end()
+        self.events.end(is_whole=False)
 
-    def _leave_call(self) -> None:
+    def _leave_call(self, *, is_whole: bool) -> None:
         self._waiting_call, self.is_in_call = None, False
         self.delimiter()
-        self.events.end()
+        self.events.end(is_whole=is_whole)
 
     def _announce(self, name: str) -> None:
         self.delimiter()
