@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import re
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -39,6 +39,15 @@ def _server_url(text: str) -> str:
     if parts.username is not None:
         raise ValueError("give the key with --upstream-api-key, not in the URL")
     return url
+
+
+def _with_password(url: str, password: str) -> str:
+    scheme, _, rest = url.partition("://")
+    parts = urlsplit(url)
+    if not rest or parts.password is not None:
+        raise ValueError("--store-password needs a --store URL that has no password")
+    address = rest if parts.username is None else rest.partition("@")[2]
+    return f"{scheme}://{parts.username or ''}:{quote(password, safe='')}@{address}"
 
 
 def is_loopback(host: str) -> bool:
@@ -150,6 +159,8 @@ class Settings(LoadSettings):
 
     store: Annotated[str, Field(pattern=r"^((redis|rediss|unix)://|(memory|none)$)")] = "memory"
     """Where conversations are kept: memory, redis://... of a Valkey or Redis, or none."""
+    store_password: str | None = None
+    """The password of --store, if its URL has none."""
     conversation_timeout: PositiveInt = 3600
     """Seconds that an unused conversation is kept."""
     conversation_bytes: PositiveInt = 1 << 30
@@ -184,6 +195,8 @@ class Settings(LoadSettings):
             raise ValueError("give --engine or --upstream, not both")
         if self.dtype and (self.upstream or self.engine == "vllm"):
             raise ValueError("--dtype is for the local engine; vLLM's own options go after --")
+        if self.store_password:
+            self.store = _with_password(self.store, self.store_password)
         if bool(self.peers) != bool(self.replica_address):
             raise ValueError("--peers and --replica-address go together")
         return self

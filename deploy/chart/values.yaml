@@ -76,10 +76,26 @@ engine:
   podAnnotations: {}
 
 conversations:
-  # A Valkey or Redis: its URL, or a Secret whose `url` holds one with a password.
-  # Without either, /conversations is served only if there is exactly one gateway.
+  # Your own Valkey or Redis, for conversations, stored responses and threads: its URL, or a Secret
+  # whose `url` holds one with a password. Either replaces the chart's Valkey.
   store: ""
   existingSecret: ""
+
+# The store that several gateways share. A single gateway uses its own memory instead.
+# It is one pod that writes nothing to disk, so its restart loses what it holds.
+valkey:
+  # false, with no other store: several gateways keep nothing.
+  enabled: true
+  image: valkey/valkey:9.1-alpine
+  # Its `maxmemory`. The pod's memory request and limit are half as much again, plus 256 MiB.
+  memoryMiB: 512
+  cpu: 100m
+  # A Secret whose `password` is its password.
+  # Empty: the key of auth.existingEngineSecret if that is set, or else a generated one.
+  existingSecret: ""
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
 
 service:
   type: ClusterIP

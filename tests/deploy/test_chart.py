@@ -7,10 +7,12 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import redis
 import yaml
 
+from gateway.settings import Settings
 from harness.scripted import chain, chained, paced
-from harness.servers import BIN, ROOT, Process, free_port, standin
+from harness.servers import BIN, ROOT, Process, eventually, free_port, standin
 from tests.support.sse import Streamed, generate, read_events, refusal
 
 pytestmark = pytest.mark.tools
@@ -37,6 +39,8 @@ def start(objects, name, port, swaps, more_env=None):
     metrics_port = free_port()
 
     def local(text):
+        if text == "* -::*":
+            return "127.0.0.1"
         if text == "9090":
             return str(metrics_port)
         for old, new in swaps.items():
@@ -56,10 +60,20 @@ def start(objects, name, port, swaps, more_env=None):
         entry["name"]: value_of(entry) for entry in container["env"] if entry["name"] != "HF_HOME"
     }
     program, *arguments = map(local, container["command"] + container["args"])
-    process = Process([BIN / program, *arguments], port, env | (more_env or {}), swaps["0.0.0.0"])
+    program = program if program == "sh" else BIN / program
+    process = Process([program, *arguments], port, env | (more_env or {}), swaps["0.0.0.0"])
     process.env = env
     process.metrics_url = f"http://{swaps['0.0.0.0']}:{metrics_port}/metrics"
     return process
+
+
+def start_valkey(stack, objects):
+    port = free_port()
+    swaps = {"0.0.0.0": "127.0.0.1", "6379": port}
+    valkey = stack.enter_context(start(objects, "tokenwire-valkey", port, swaps))
+    eventually(lambda: "Ready to accept" in valkey.log or valkey.process.poll() is not None)
+    assert valkey.process.poll() is None, valkey.log
+    return valkey
 
 
 @pytest.mark.parametrize(
@@ -71,10 +85,11 @@ def test_an_api_server_takes_it(cluster, options):
     cluster(
         "kubectl", "apply", "--dry-run=server", "-f", "-", stdin=yaml.dump_all(objects.values())
     )
-    gateway = yaml.dump(objects["Deployment", "tokenwire"])
+    objects.pop(("Deployment", "tokenwire-engines"), None)  # vLLM's image runs as root.
+    rest = yaml.dump_all(objects.values())
     assert (
         "PodSecurity"
-        not in cluster("kubectl", "apply", "--dry-run=server", "-f", "-", stdin=gateway).stderr
+        not in cluster("kubectl", "apply", "--dry-run=server", "-f", "-", stdin=rest).stderr
     )
 
 
@@ -87,7 +102,7 @@ def test_the_key_is_kept_across_upgrades(cluster):
     cluster("helm", "install", "kept", CHART, "--set", "model=one/model")
     first = key()
     cluster("helm", "upgrade", "kept", CHART, "--set", "model=other/model")
-    assert key() == first and first["api-key"] != first["engine-key"]
+    assert key() == first and len(set(first.values())) == 3
 
 
 @pytest.mark.parametrize("wrong", ["gateway.replica=3", "engine.kind=other", "engine.kind=none"])
@@ -126,6 +141,7 @@ def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
     engine.key = base64.b64decode(objects["Secret", "tokenwire"]["data"]["engine-key"]).decode()
     engine.script = lambda body: paced(chained(body), 0.01)
     swaps = {
+        "tokenwire-valkey.default.svc:6379": f"127.0.0.1:{start_valkey(stack, objects).port}",
         "tokenwire-engines.default.svc:8000": f"localhost:{engine.port}",
         "tokenwire-peers.default.svc": "localhost",
         "8080": port,
@@ -141,10 +157,63 @@ def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
         list(islice(read_events(first), 1))
     with two.http.stream("GET", first.headers["location"]) as again:
         assert Streamed.of(read_events(again)).ids == chain([5], 9)
-    assert refusal(two.http.get("/conversations/a", headers=key), 404).code == "conversations_off"
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    one.http.post("/conversations/a/v1/chat/completions", json=chat, headers=key).raise_for_status()
+    assert len(two.http.get("/conversations/a", headers=key).json()["branches"]) == 1
     assert (
         one.metric("tokenwire_engine_up") == 1 and "tokenwire_" not in one.http.get("/metrics").text
     )
+
+
+def test_valkey_is_closed_and_bounded(stack):
+    objects = render("--set", "valkey.existingSecret=own,valkey.memoryMiB=16")
+    password = "a/b+c@d#e%41 $f'\"\n"  # With the newline that `echo` leaves in a Secret.
+    objects["Secret", "own"] = {"data": {"password": base64.b64encode(password.encode())}}
+    url = f"redis://127.0.0.1:{start_valkey(stack, objects).port}"
+    with pytest.raises(redis.AuthenticationError), redis.from_url(url) as stranger:
+        stranger.ping()
+
+    client = stack.enter_context(redis.from_url(Settings(store=url, store_password=password).store))
+    for command in ("FLUSHALL", "CONFIG SET maxmemory 0", "GET other"):
+        with pytest.raises(redis.exceptions.NoPermissionError):
+            client.execute_command(*command.split())
+    with pytest.raises(redis.exceptions.OutOfMemoryError):
+        for number in range(17):
+            client.set(f"tokenwire:{number}", bytes(1 << 20), ex=60)
+    assert client.exists("tokenwire:0") and client.info("memory")["maxmemory"] == 16 << 20
+
+    (container,) = objects["Deployment", "tokenwire-valkey"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    assert container["resources"]["limits"] == {"memory": "280Mi"}
+    (rule,) = objects["NetworkPolicy", "tokenwire-valkey"]["spec"]["ingress"]
+    gateways = objects["Deployment", "tokenwire"]["spec"]["selector"]
+    assert rule == {"ports": [{"port": 6379}], "from": [{"podSelector": gateways}]}
+
+
+@pytest.mark.parametrize(
+    ("values", "stores"),
+    [
+        ("conversations.store=redis://own", ["redis://own"]),
+        ("conversations.existingSecret=own", [None]),
+        ("gateway.env[0].name=TOKENWIRE_STORE,gateway.env[0].value=redis://own", ["redis://own"]),
+        ("gateway.args={--store,redis://own}", []),
+        ("gateway.replicas=1", []),
+        ("valkey.enabled=false", ["none"]),
+    ],
+)
+def test_valkey_runs_only_where_it_is_needed(values, stores):
+    objects = render("--set", values)
+    (gateway,) = objects["Deployment", "tokenwire"]["spec"]["template"]["spec"]["containers"]
+    assert [e.get("value") for e in gateway["env"] if "STORE" in e["name"]] == stores
+    assert not [name for _, name in objects if "valkey" in name]
+
+
+def test_own_keys_give_the_same_objects_each_time():
+    own = ("--set", "auth.existingSecret=keys,auth.existingEngineSecret=engine")
+    objects = render(*own)
+    assert ("Deployment", "tokenwire-valkey") in objects and render(*own) == objects
+    assert render(*own, "--set", "valkey=null") == objects  # As `--reuse-values` may leave it.
 
 
 def metrics_readers(objects, name):

@@ -65,3 +65,39 @@ lifecycle:
 prefix: [/v1, /conversations, /static]
 exact: [/, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]
 {{- end }}
+
+{{/* The `valkey` values. `helm upgrade --reuse-values` from a release without them gives none. */}}
+{{- define "tokenwire.valkey" -}}
+{{- $defaults := dict "enabled" true "image" "valkey/valkey:9.1-alpine" "memoryMiB" 512 "cpu" "100m" "nodeSelector" dict "tolerations" list "podAnnotations" dict }}
+{{- range $key, $value := .Values.valkey }}{{ $_ := set $defaults $key $value }}{{ end }}
+{{- toYaml $defaults }}
+{{- end }}
+
+{{/* Not empty if there may be several gateways, and no value gives them a store. */}}
+{{- define "tokenwire.needsStore" -}}
+{{- $gateway := .Values.gateway }}
+{{- $hasStore := or .Values.conversations.store .Values.conversations.existingSecret }}
+{{- range $gateway.env }}{{ if eq .name "TOKENWIRE_STORE" }}{{ $hasStore = true }}{{ end }}{{ end }}
+{{- range $gateway.args }}{{ if regexMatch "^--store(=|$)" (toString .) }}{{ $hasStore = true }}{{ end }}{{ end }}
+{{- if and (not $hasStore) (or $gateway.autoscaling.enabled (gt (int $gateway.replicas) 1)) }}true{{ end }}
+{{- end }}
+
+{{- define "tokenwire.runsValkey" -}}
+{{- if (include "tokenwire.valkey" . | fromYaml).enabled }}{{ include "tokenwire.needsStore" . }}{{ end }}
+{{- end }}
+
+{{/*
+Takes (list $ "VARIABLE"). Whoever gives their own engine key may run only `helm template`, which
+would generate a new password each time. So that key is then the password too.
+*/}}
+{{- define "tokenwire.valkeyPassword" -}}
+{{- $root := first . }}
+{{- $own := (include "tokenwire.valkey" $root | fromYaml).existingSecret }}
+{{- if $own -}}
+{{ include "tokenwire.fromSecret" (list (last .) $own "password") }}
+{{- else if $root.Values.auth.existingEngineSecret -}}
+{{ include "tokenwire.fromSecret" (list (last .) $root.Values.auth.existingEngineSecret "engine-key") }}
+{{- else -}}
+{{ include "tokenwire.fromSecret" (list (last .) (include "tokenwire.name" $root) "valkey-password") }}
+{{- end }}
+{{- end }}

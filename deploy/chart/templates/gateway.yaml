@@ -71,7 +71,10 @@ spec:
             {{- include "tokenwire.fromSecret" (list "TOKENWIRE_STORE" .Values.conversations.existingSecret "url") | nindent 12 }}
             {{- else if .Values.conversations.store }}
             - { name: TOKENWIRE_STORE, value: {{ .Values.conversations.store | quote }} }
-            {{- else if or $gateway.autoscaling.enabled (gt (int $gateway.replicas) 1) }}
+            {{- else if include "tokenwire.runsValkey" . }}
+            - { name: TOKENWIRE_STORE, value: "redis://{{ $name }}-valkey.{{ .Release.Namespace }}.svc:6379" }
+            {{- include "tokenwire.valkeyPassword" (list . "TOKENWIRE_STORE_PASSWORD") | nindent 12 }}
+            {{- else if include "tokenwire.needsStore" . }}
             - { name: TOKENWIRE_STORE, value: none }
             {{- end }}
             {{- include "tokenwire.hubToken" . | nindent 12 }}

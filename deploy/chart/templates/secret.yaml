@@ -11,6 +11,7 @@ data:
   {{- end }}
   {{- if not .Values.auth.existingEngineSecret }}
   engine-key: {{ get $kept "engine-key" | default (randAlphaNum 40 | b64enc) }}
+  valkey-password: {{ get $kept "valkey-password" | default (randAlphaNum 40 | b64enc) }}
   {{- end }}
   {{- with .Values.hub.token }}
   hub-token: {{ b64enc . }}
