@@ -44,6 +44,31 @@ class LenientSchema(Schema):
     model_config = ConfigDict(extra="ignore")
 
 
+class OpenSchema(Schema):
+    """For an API whose clients keep adding fields. `ignored_fields` names the unknown ones."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def ignored_fields(body: BaseModel) -> list[str]:
+    """The path of each unknown field in a body, such as `input[].phase`, once each."""
+    paths: dict[str, None] = {}
+
+    def visit(part: BaseModel, path: str) -> None:
+        for name in part.model_extra or ():
+            paths[path + name] = None
+        for name, value in part.__dict__.items():
+            if isinstance(value, OpenSchema):
+                visit(value, f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
+                for item in value:
+                    if isinstance(item, OpenSchema):
+                        visit(item, f"{path}{name}[].")
+
+    visit(body, "")
+    return list(paths)
+
+
 def shape_of(value: Any) -> str:
     """Name a JSON value's shape, so that a union reports the errors of one branch only.
 

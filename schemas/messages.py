@@ -94,6 +94,9 @@ class Message(LenientSchema):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
+Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+
+
 class TemplateFields(Schema):
     """What a chat template reads, beside the messages."""
 
@@ -104,6 +107,8 @@ class TemplateFields(Schema):
     """Texts to answer from. They are refused if the template has no place for them."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    reasoning_effort: Effort | None = None
+    """It becomes the nearest level that the model has, if any. "none" turns thinking off."""
     add_generation_prompt: bool | None = None
     """True unless `continue_final_message` is."""
     continue_final_message: bool = False

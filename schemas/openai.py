@@ -134,8 +134,6 @@ class ChatRequest(OpenAIRequest, TemplateFields):
     """The older form of `tool_choice`."""
     include_reasoning: bool = True
     """False leaves the reasoning out of the reply. The model still reasons."""
-    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
-    """It becomes the nearest level that the model has, if any. "none" turns thinking off."""
 
     # Accepted, because they change nothing here.
     prediction: dict[str, Any] | None = None

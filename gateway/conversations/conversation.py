@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
 from gateway.chat.messages import ChatInput
+from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.opening import OpenTurn, open_turn
 from gateway.conversations.recorder import Recorder
@@ -48,6 +49,14 @@ class Conversation:
                 lambda tree: open_turn(tree, dialect, chat, adapter),
             )
         return RecordedTurn(self, turn, seen, choices)
+
+    async def next_prompt(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> Prompt:
+        """The prompt that `open_turn` would give, whether or not the store has room for it."""
+        with self.caller.holding() as hold:
+            async with self.conversations.reading(self.name, hold) as (tree, seen):
+                size = self.caller.work_size + seen.work_size
+                turn = await run_sized(size, lambda: open_turn(tree, dialect, chat, adapter))
+        return turn.prompt
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[tuple[Tree, Seen]]:

@@ -74,8 +74,7 @@ class Conversations:
         async with self.reading(name, hold) as (tree, seen):
             if not tree.turns:
                 await self.store.check_room(name)
-            size = work_size + seen.count * 8 + seen.size // 64
-            turn = await run_sized(size, lambda: place(tree))
+            turn = await run_sized(work_size + seen.work_size, lambda: place(tree))
         new_ids = len(turn.prompt.ids) - turn.inherited
         self._limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)
         return turn, seen

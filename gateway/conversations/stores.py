@@ -34,6 +34,11 @@ class Seen:
     last: bytes = b""
     """The start of the last record."""
 
+    @property
+    def work_size(self) -> int:
+        """What it takes to find a turn's place among these records, for `run_sized`."""
+        return self.count * 8 + self.size // 64
+
     @classmethod
     def of(cls, records: Sequence[bytes]) -> Seen:
         last = start_of(records[-1]) if records else b""

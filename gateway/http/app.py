@@ -22,6 +22,7 @@ _EXPOSED = [
     "location",
     "retry-after",
     "x-request-id",
+    "x-ignored-fields",
     "x-conversation-turn",
     "x-conversation-reason",
 ]

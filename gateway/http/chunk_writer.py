@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from time import monotonic
 
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
 _unsent: list[tuple[asyncio.WriteTransport, bytes]] = []
 
 
@@ -38,12 +40,14 @@ class ChunkWriter:
     def begin_stream(self) -> None:
         self._has_sent, self._quiet_since = False, monotonic()
 
-    def keep_alive(self, now: float, interval: float) -> None:
-        """Send an SSE comment if the stream has been quiet. A clock calls this, and no token."""
-        if not (self._has_sent or self.is_full) and now - self._quiet_since >= interval:
-            self.send_chunk(b": keep-alive\n\n")
+    def is_quiet(self, now: float, interval: float) -> bool:
+        """Whether the stream needs a keep-alive. A clock calls this, and no token."""
         if self._has_sent:
             self._has_sent, self._quiet_since = False, now
+        elif not self.is_full and now - self._quiet_since >= interval:
+            self._quiet_since = now
+            return True
+        return False
 
 
 class UnframedWriter(ChunkWriter):

@@ -7,11 +7,12 @@ and costs more than the rest of a short request.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, get_type_hints
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from gateway.http.bodies import read_body
@@ -20,6 +21,8 @@ from gateway.http.watching import CancelOnDisconnect
 from gateway.serving.json_text import to_json
 from gateway.threads import current_owner
 from schemas.common import ErrorReply
+
+Endpoint = Callable[..., Awaitable[None]]
 
 _ERROR = {"model": ErrorReply, "description": "An error"}
 
@@ -31,6 +34,14 @@ def new_router(*tags: str) -> APIRouter:
 def streams(description: str) -> dict[int | str, dict[str, Any]]:
     """For the OpenAPI document, which cannot see that a route may stream."""
     return {200: {"description": description, "content": {"text/event-stream": {}}}}
+
+
+def add_post(
+    router: APIRouter, endpoint: Endpoint, schema: type[BaseModel], **options: Any
+) -> None:
+    """For an endpoint that serves several schemas, and so cannot name its body's type."""
+    endpoint.__annotations__["body"] = schema  # FastAPI and `Route` read it there.
+    router.add_api_route(endpoint=endpoint, methods=["POST"], **options)
 
 
 class _AlreadySent(Response):

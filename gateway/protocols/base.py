@@ -19,6 +19,18 @@ ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Counting:
+    """A chat protocol's route that counts a prompt's tokens."""
+
+    path: str
+    request_schema: type[BaseModel]
+    decode: Callable[[Any], ChatTurn]
+    """Only the turn's chat, model and ignored fields are used."""
+    reply: Callable[[int], dict[str, Any]]
+    reply_schema: type[BaseModel]
+
+
+@dataclass(frozen=True, kw_only=True)
 class WireProtocol(Generic[Body, Decoded]):
     """One generating route. A chat protocol is also served under `/conversations/{id}`."""
 
@@ -27,7 +39,8 @@ class WireProtocol(Generic[Body, Decoded]):
     decode: Callable[[Body], Decoded]
     """Raises a `BadRequestError` for fields that do not go together."""
     error_shape: ErrorShape
-    """For every error on this path, also one from before the body is read."""
+    """For every error on this path or below it, also one from before the body is read."""
+    counting: Counting | None = None
 
     # For the OpenAPI document.
     name: str

@@ -38,7 +38,6 @@ def decode(body: ChatRequest) -> ChatTurn:
     chat = replace(
         with_tool_choice(decode_chat(body.messages, body), body),
         answer_grammar=options.grammar,
-        reasoning_effort=body.reasoning_effort,
     )
     custom_names = custom_tool_names(body)
     make_encoder = partial(ChatCompletionEncoder, body, custom_names)
@@ -97,6 +96,9 @@ class ChatCompletionEncoder(OpenAIEncoder):
                 return opening
             self._silent_ids = 0
         return opening + self._chunk(self._choice(update, "delta", delta), len(update.token_ids))
+
+    def waiting(self) -> bytes:
+        return b""
 
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
         if self._prompt_width is not None and not update.index:

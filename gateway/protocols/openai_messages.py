@@ -24,6 +24,7 @@ def decode_chat(messages: list[wire.Message], fields: wire.TemplateFields) -> Ch
     return ChatInput(
         messages=list(map(_message, messages)),
         tools=list(map(decode_tool, fields.tools)),
+        reasoning_effort=fields.reasoning_effort,
         documents=fields.documents,
         variables=fields.chat_template_kwargs,
         opens_reply=not fields.continue_final_message and fields.add_generation_prompt is not False,

@@ -23,4 +23,5 @@ def error_shape_of(path: str) -> ErrorShape:
     """For a request's path, which may be that of a protocol under a conversation."""
     path = _IN_A_CONVERSATION.sub("", path)
     protocols: list[WireProtocol[Any, Any]] = [*COMPLETION_PROTOCOLS, *CHAT_PROTOCOLS]
-    return next((p.error_shape for p in protocols if p.path == path), error_body)
+    shapes = (p.error_shape for p in protocols if f"{path}/".startswith(f"{p.path}/"))
+    return next(shapes, error_body)

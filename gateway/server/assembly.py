@@ -90,7 +90,7 @@ class Gateway:
             generating.make_router(models, self.conversations, self.resumable),
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models, self.conversations),
-            model.make_router(models),
+            model.make_router(models, self.conversations),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),
             link.make_router(models, self.clients),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
+from gateway.serving.ignored import ignored_header
 from gateway.serving.models import ServedModel
 from gateway.threads import ON_LOOP_BYTES, run_sized
 
@@ -40,6 +41,8 @@ class ChatTurn:
     make_encoder: Callable[[ReplyContext], ChatEncoder]
     as_sent_back: Callable[[Message], Message] | None = None
     """How the client will repeat a reply, if the protocol shows it less than the model wrote."""
+    ignored: Sequence[str] = ()
+    """Names of what the request had and the protocol left out. A header tells the client."""
 
 
 async def run_chat_turn(
@@ -115,13 +118,23 @@ async def run_chat_turn(
     job = model.plan(options, [prompt.ids], caller, param="messages")
     context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
     recorder = stored.recorder if stored else None
-    reply = ParsedReply(turn.make_encoder(context), parsing, context, recorder)
-    answer = Answer(model, job, reply, turn.stream, gather=reply.gather, more_usage=reply.usage)
+    encoder = turn.make_encoder(context)
+    reply = ParsedReply(encoder, parsing, context, recorder)
+    answer = Answer(
+        model,
+        job,
+        reply,
+        turn.stream,
+        headers=ignored_header(turn.ignored),
+        gather=reply.gather,
+        waiting=encoder.waiting,
+        more_usage=reply.usage,
+    )
     if stored is None:
         await send(answer)
         return
     with stored.answering(stream=turn.stream) as headers:
-        answer.headers, answer.commit = headers, stored.commit
+        answer.headers, answer.commit = {**answer.headers, **headers}, stored.commit
         await send(answer)
 
 

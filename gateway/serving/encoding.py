@@ -69,6 +69,9 @@ class ChatEncoder(Encoder, Protocol):
     def event(self, update: Update, events: list[PartEvent]) -> bytes:
         """Empty if there is nothing to say."""
 
+    def waiting(self) -> bytes:
+        """An event for a stream that has been quiet. Empty if an SSE comment will do."""
+
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
         """One choice of a collected reply: all of its updates merged, and their events folded."""
 
@@ -86,5 +89,7 @@ class Answer:
     """Runs after the generation succeeds, and before the client can know that it did."""
     gather: Callable[[Update], None] | None = None
     """For a collected reply: gets all output in slices, before `commit` and the encoder run."""
+    waiting: Callable[[], bytes] = bytes
+    """See `ChatEncoder.waiting`."""
     more_usage: Callable[[], Usage] = dict
     """What only those who parse the output can count."""

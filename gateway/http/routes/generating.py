@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
 
-from gateway.conversations.conversation import Conversation
 from gateway.conversations.conversations import Conversations
 from gateway.http.exchange import Exchange
-from gateway.http.route import new_router, streams
-from gateway.http.routes.conversations import CONVERSATION_PATH
+from gateway.http.route import add_post, new_router, streams
+from gateway.http.routes.conversations import add_chat_route, conversation_of
 from gateway.http.sinks.resumable import ResumableStreams
 from gateway.http.sinks.sending import send_answer
-from gateway.protocols.base import WireProtocol
+from gateway.protocols.base import Counting, WireProtocol
 from gateway.protocols.registry import CHAT_PROTOCOLS, COMPLETION_PROTOCOLS
 from gateway.serving.chat_turn import ChatTurn, run_chat_turn
 from gateway.serving.completion import CompletionInput, plan_completion
+from gateway.serving.counting import prompt_ids
+from gateway.serving.ignored import ignored_header
+from gateway.serving.json_text import to_json
 from gateway.serving.models import Models
-
-_Endpoint = Callable[..., Awaitable[None]]
 
 
 def make_router(
@@ -36,49 +35,50 @@ def make_router(
             answer = await plan_completion(completion, model, exchange)
             await (resumable.answer if completion.is_resumable else send_answer)(exchange, answer)
 
-        _add(router, protocol, complete)
+        add_post(router, complete, protocol.request_schema, **_described(protocol))
 
     def add_chat(protocol: WireProtocol[Any, ChatTurn]) -> None:
-        async def run(exchange: Exchange, turn: ChatTurn, conversation_id: str | None) -> None:
-            model = models.find(turn.options.model)
-            conversation = None
-            if conversation_id is not None:
-                root = model.info.root
-                conversation = Conversation(conversations, exchange, root, conversation_id)
-            await run_chat_turn(turn, model, exchange, partial(send_answer, exchange), conversation)
-
         async def chat(request: Request, body: Any) -> None:
-            await run(Exchange.of(request), protocol.decode(body), None)
+            exchange, turn = Exchange.of(request), protocol.decode(body)
+            model = models.find(turn.options.model)
+            send = partial(send_answer, exchange)
+            conversation = conversation_of(request, conversations, model)
+            await run_chat_turn(turn, model, exchange, send, conversation)
 
-        async def chat_in_conversation(request: Request, conversation_id: str, body: Any) -> None:
-            await run(Exchange.of(request), protocol.decode(body), conversation_id)
+        add_chat_route(router, chat, protocol.request_schema, **_described(protocol))
 
-        _add(router, protocol, chat)
-        _add(
+    def add_counting(protocol: WireProtocol[Any, ChatTurn], counting: Counting) -> None:
+        async def count(request: Request, body: Any) -> None:
+            exchange, turn = Exchange.of(request), counting.decode(body)
+            name = turn.options.model
+            model = models.find(name)
+            conversation = conversation_of(request, conversations, model)
+            ids = await prompt_ids(turn.chat, model, name, exchange, conversation)
+            reply = to_json(counting.reply(len(ids)))
+            await exchange.reply(reply, headers=ignored_header(turn.ignored))
+
+        add_chat_route(
             router,
-            protocol,
-            chat_in_conversation,
-            path=CONVERSATION_PATH + protocol.path,
-            name="create_turn",
-            tags=["conversations"],
-            description=(
-                f"As `{protocol.path}`, but the prompt extends the ids of "
-                "the matching earlier turn."
-            ),
+            count,
+            counting.request_schema,
+            path=counting.path,
+            name=f"count_for_{protocol.name}",
+            tags=[protocol.tag],
+            description=f"The length of the prompt that this body has at `{protocol.path}`.",
+            response_model=counting.reply_schema,
         )
 
     for completion_protocol in COMPLETION_PROTOCOLS:
         add_completion(completion_protocol)
     for chat_protocol in CHAT_PROTOCOLS:
         add_chat(chat_protocol)
+        if chat_protocol.counting:
+            add_counting(chat_protocol, chat_protocol.counting)
     return router
 
 
-def _add(
-    router: APIRouter, protocol: WireProtocol[Any, Any], endpoint: _Endpoint, **overrides: Any
-) -> None:
-    endpoint.__annotations__["body"] = protocol.request_schema  # FastAPI and `Route` read it there.
-    options: dict[str, Any] = {
+def _described(protocol: WireProtocol[Any, Any]) -> dict[str, Any]:
+    return {
         "path": protocol.path,
         "name": protocol.name,
         "tags": [protocol.tag],
@@ -86,4 +86,3 @@ def _add(
         "response_model": protocol.reply_schema,
         "responses": streams(protocol.reply_description),
     }
-    router.add_api_route(endpoint=endpoint, methods=["POST"], **options | overrides)

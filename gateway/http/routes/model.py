@@ -7,15 +7,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from detok import Stream, TextTooLongError
+from detok import Stream, TextTooLongError, Tokenizer
 from gateway.budget import BYTES_PER_ENCODED_ID
-from gateway.errors import BadRequestError
+from gateway.conversations.conversations import Conversations
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
+from gateway.http.routes.conversations import add_chat_route, conversation_of
 from gateway.http.send_json import send_json
 from gateway.protocols.common import token_name
 from gateway.protocols.model_cards import model_card, model_list
 from gateway.protocols.openai_messages import decode_chat
+from gateway.serving.counting import prompt_ids, too_long_to_encode
 from gateway.serving.long_values import LongValues
 from gateway.serving.models import Models
 from gateway.threads import run_sized
@@ -33,7 +35,7 @@ _IDS_AT_ONCE = 1 << 15
 _IDS_PER_PART = 4096
 
 
-def make_router(models: Models) -> APIRouter:
+def make_router(models: Models, conversations: Conversations) -> APIRouter:
     router = new_router("model")
 
     @router.get("/v1/models", response_model=ModelList)
@@ -45,31 +47,18 @@ def make_router(models: Models) -> APIRouter:
     async def read_model(request: Request, name: str) -> Any:
         return model_card(models, name)
 
-    @router.post("/tokenize", response_model=TokenizeReply)
     async def tokenize(request: Request, body: TokenizeRequest) -> None:
         """The ids of a text, or of the prompt that a chat would have."""
         exchange = Exchange.of(request)
         model = models.find(body.model)
         tokenizer = model.tokenizer
-        text, special = body.prompt or "", body.add_special_tokens is not False
-
-        def encode() -> tuple[int, list[int]]:
-            if body.messages:
-                chat = decode_chat(body.messages, body)
-                chat.check_arguments()
-                ids = model.require_dialect().renderer.render(chat).ids
-            elif body.count_only:
-                return tokenizer.count(text, add_special_tokens=special), []
-            else:
-                ids = tokenizer.encode(text, add_special_tokens=special)
-            return len(ids), ids
-
-        try:
-            count, ids = await run_sized(exchange.work_size, encode)
-        except TextTooLongError as error:
-            param = "messages" if body.messages else "prompt"
-            raise BadRequestError(f"{error} Send it in parts.", param, "text_too_long") from None
-        exchange.hold(BYTES_PER_ENCODED_ID * len(ids))
+        if body.messages:
+            chat = decode_chat(body.messages, body)
+            conversation = conversation_of(request, conversations, model)
+            ids = await prompt_ids(chat, model, body.model, exchange, conversation)
+            count = len(ids)
+        else:
+            count, ids = await _encode_text(tokenizer, body, exchange)
         long_values = LongValues()
         reply: dict[str, Any] = {"count": count, "max_model_len": model.info.context_length}
         if not body.count_only:
@@ -78,6 +67,15 @@ def make_router(models: Models) -> APIRouter:
                 names = (token_name(tokenizer.token_bytes(token_id)) for token_id in ids)
                 reply["token_strs"] = long_values.list(names, count)
         await send_json(exchange, reply, long_values)
+
+    add_chat_route(
+        router,
+        tokenize,
+        TokenizeRequest,
+        path="/tokenize",
+        name="tokenize",
+        response_model=TokenizeReply,
+    )
 
     @router.post("/detokenize", response_model=DetokenizeReply)
     async def detokenize(request: Request, body: DetokenizeRequest) -> None:
@@ -105,6 +103,26 @@ def make_router(models: Models) -> APIRouter:
         }
 
     return router
+
+
+async def _encode_text(
+    tokenizer: Tokenizer, body: TokenizeRequest, exchange: Exchange
+) -> tuple[int, list[int]]:
+    """The count, and the ids unless only the count is wanted."""
+    text, special = body.prompt or "", body.add_special_tokens is not False
+
+    def encode() -> tuple[int, list[int]]:
+        if body.count_only:
+            return tokenizer.count(text, add_special_tokens=special), []
+        ids = tokenizer.encode(text, add_special_tokens=special)
+        return len(ids), ids
+
+    try:
+        count, ids = await run_sized(exchange.work_size, encode)
+    except TextTooLongError as error:
+        raise too_long_to_encode(error, "prompt") from None
+    exchange.hold(BYTES_PER_ENCODED_ID * len(ids))
+    return count, ids
 
 
 def _in_parts(stream: Stream, ids: list[int]) -> Iterator[str]:

@@ -165,8 +165,9 @@ class KeptStreamReader:
         await exchange.end(self._stream.encoder.ending({}, error) if error else b"")
 
     def keep_alive(self, now: float) -> None:
-        if not (self._is_waiting or self._done.done()):
-            self._writer.keep_alive(now, self.exchange.limits.keep_alive)
+        is_idle = not (self._is_waiting or self._done.done())
+        if is_idle and self._writer.is_quiet(now, self.exchange.limits.keep_alive):
+            self._writer.send_chunk(chunk_writer.KEEP_ALIVE_COMMENT)
 
     def on_event(self, event: bytes, number: int) -> None:
         """A reader that is up to date needs no search of the log."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from gateway.errors import ApiError
 from gateway.generation.generation import Generation
 from gateway.generation.job import TokenFastPath, Update
+from gateway.http.chunk_writer import KEEP_ALIVE_COMMENT
 from gateway.http.exchange import Exchange
 from gateway.http.sinks.connected import ConnectedReply
 from gateway.http.sinks.event_template import EventTemplate
@@ -82,8 +83,13 @@ class StreamedReply(ConnectedReply):
     def tick(self, now: float) -> None:
         if self._is_behind:
             super().tick(now)
-        else:
-            self._writer.keep_alive(now, self._exchange.limits.keep_alive)
+        elif self._writer.is_quiet(now, self._exchange.limits.keep_alive):
+            event = self._answer.waiting() or KEEP_ALIVE_COMMENT
+            if MARK in event:
+                self._large_event = event
+                self._fall_behind()
+            else:
+                self._writer.send_chunk(event)
 
     async def _respond(self) -> None:
         exchange = self._exchange

@@ -65,6 +65,9 @@ class TalkEncoder:
             return event.text
         return f"[{event.kind} {event.name}:" if isinstance(event, PartStart) else "]"
 
+    def waiting(self):
+        return b""
+
     def ending(self, usage, error):
         return sse(error_shape(error) if error else usage)
 
