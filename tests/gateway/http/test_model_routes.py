@@ -56,5 +56,5 @@ def test_the_examples_in_the_openapi_document_work(local):
             for example in document["components"]["schemas"][name]["examples"]:
                 assert local.http.post(path, json=example).status_code == 200
                 tried += 1
-    assert tried == 7
+    assert tried >= 8
     assert local.http.get("/docs").status_code == 200
