@@ -104,15 +104,17 @@ def _digests(keys: Iterable[str]) -> list[bytes]:
 
 
 def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str:
-    scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
-    digest = sha256(key.strip()).digest()
-    matches = [hmac.compare_digest(digest, other) for other in known]
-    if scheme.lower() != b"bearer" or not key.strip():
-        message = f"This route needs an {wanted}. Send `Authorization: Bearer KEY`."
-        raise ApiError(401, "invalid_api_key", message)
-    if not any(matches):
+    """A client may fill both headers from different settings, so one right key is enough."""
+    scheme, _, bearer = exchange.headers.get(b"authorization", b"").partition(b" ")
+    sent = [bearer if scheme.lower() == b"bearer" else b"", exchange.headers.get(b"x-api-key", b"")]
+    digests = [sha256(key).digest() for key in map(bytes.strip, sent) if key]
+    if not digests:
+        advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, "invalid_api_key", f"This route needs an {wanted}. {advice}")
+    matches = [ours for digest in digests for ours in known if hmac.compare_digest(digest, ours)]
+    if not matches:
         raise ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
-    return digest.hex()
+    return matches[0].hex()
 
 
 @lru_cache(64)

@@ -149,7 +149,9 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+            own_id = self.id.encode()
+            ids = (b"x-request-id", own_id), (b"request-id", own_id)  # OpenAI's and Anthropic's.
+            message["headers"] = [*message["headers"], *ids]
         if self.scope["type"] != "http" or not self.connection.transport.is_closing():
             await self._send(message)
 
