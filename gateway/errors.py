@@ -2,6 +2,7 @@
 
 * ApiError: a reply to a client, in its protocol's error shape
   + BadRequestError
+    - PromptTooLongError
   + EngineFailedError
   + UnavailableError
 * StartupError: a message on the terminal, and a non-zero exit
@@ -29,6 +30,18 @@ class BadRequestError(ApiError):
 
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
         super().__init__(400, code, message, param)
+
+
+class PromptTooLongError(BadRequestError):
+    """The prompt leaves the output no room. Agents shorten their history on this error.
+
+    `tokens` is an estimate if the text was too long to encode.
+    """
+
+    def __init__(self, message: str, param: str | None, tokens: int, context_length: int) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.tokens = tokens
+        self.context_length = context_length
 
 
 class EngineFailedError(ApiError):

@@ -10,6 +10,7 @@ left of the tag. `resume_from` is a move whose first engine belonged to another 
 from __future__ import annotations
 
 import itertools
+import re
 import secrets
 from array import array
 
@@ -28,10 +29,18 @@ from gateway.engines.base import (
 )
 from gateway.engines.tags.refusals import explained
 from gateway.engines.tags.remainder import remainder
-from gateway.errors import BadRequestError, EngineFailedError, UnavailableError, no_engine
+from gateway.errors import (
+    BadRequestError,
+    EngineFailedError,
+    PromptTooLongError,
+    UnavailableError,
+    no_engine,
+)
 from gateway.pacing import has_turn
 from gateway.scheduling.pool import Pool
 
+_CONTEXT_LENGTH = re.compile(r"maximum (?:model length of|context length is) ([0-9]{1,9})")
+"""As vLLM words its refusals of a long prompt."""
 _PROCESS = secrets.token_hex(6)
 _serials = itertools.count()
 
@@ -115,8 +124,7 @@ class FailoverRequest:
     def recover(self, failure: Failure, listener: Listener) -> str:
         """Go on with another engine and say how, or raise the error that ends the stream."""
         if failure.fault is Fault.REFUSED:
-            message = explained(failure.message, self._request.sampling.structured_outputs)
-            raise BadRequestError(message, code="engine_refused")
+            raise _refusal(failure.message, self._request)
         if failure.fault is Fault.LOCAL:  # Any other engine would be as far out of reach.
             raise UnavailableError("overloaded", failure.message)
         assert self._engine is not None
@@ -218,3 +226,12 @@ class FailoverRequest:
                 sampling.max_tokens -= len(output)
                 sampling.min_tokens = max(0, sampling.min_tokens - len(output))
         self._engine.submit(request, listener)
+
+
+def _refusal(said: str, request: EngineRequest) -> BadRequestError:
+    """An engine that has restarted may have a shorter context than the gateway knows of yet."""
+    message = explained(said, request.sampling.structured_outputs)
+    found = _CONTEXT_LENGTH.search(said)
+    if found and len(request.prompt) >= int(found[1]):
+        return PromptTooLongError(message, None, len(request.prompt), int(found[1]))
+    return BadRequestError(message, code="engine_refused")

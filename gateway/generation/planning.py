@@ -9,7 +9,7 @@ from typing import Any
 from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling, grammar_size
 from gateway.engines.model_info import ModelInfo
-from gateway.errors import ApiError, BadRequestError, quoted
+from gateway.errors import ApiError, BadRequestError, PromptTooLongError, quoted
 from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
@@ -28,7 +28,8 @@ _USUAL_MAX_LOGPROBS = 20
 _BYTES_PER_SENT_ID = 7
 _TEXT_BYTES = 4 << 20
 _SLOW_TEXT_BYTES = 1 << 20
-_TEXT_BYTES_PER_TOKEN = 8
+_USUAL_BYTES_PER_TOKEN = 4
+_TEXT_BYTES_PER_TOKEN = 2 * _USUAL_BYTES_PER_TOKEN
 """Twice what ordinary text has, so that a long context can always be filled."""
 
 
@@ -68,7 +69,7 @@ class Planner:
     def check_letters(self, letters: int, param: str) -> None:
         """Refuse a text that cannot fit whatever its tokens are, before paying to encode it."""
         if letters > self._info.context_length * self._tokenizer.longest_token_bytes:
-            raise self._too_long(f"{letters} characters", param)
+            raise self._too_long(letters, "characters", param)
 
     @contextmanager
     def refusing_long_text(self, param: str) -> Iterator[None]:
@@ -76,7 +77,7 @@ class Planner:
         try:
             yield
         except TextTooLongError as error:
-            raise self._too_long(f"more than {error.max_bytes} bytes", param) from None
+            raise self._too_long(error.max_bytes, "bytes", param) from None
 
     async def encode(
         self,
@@ -99,7 +100,7 @@ class Planner:
             added = tokenizer.encode("", add_special_tokens=add_special_tokens)
             ids = truncation.cut(ids, context_length, added)
         if len(ids) > context_length:  # At once, as more prompts may follow.
-            raise self._too_long(f"{len(ids)} tokens", "prompt")
+            raise self._too_long(len(ids), "tokens", "prompt")
         hide_from_collector(ids)
         return ids
 
@@ -175,7 +176,7 @@ class Planner:
             raise BadRequestError("The prompt has no tokens.", param)
         room = self._info.context_length - len(prompt)
         if room < 1:
-            raise self._too_long(f"{len(prompt)} tokens", param)
+            raise self._too_long(len(prompt), "tokens", param)
         wanted = self._info.max_tokens if options.max_tokens is None else options.max_tokens
         room = min(room, self._info.max_tokens_cap or room)
         max_tokens = room if wanted is None else min(wanted, room)
@@ -217,13 +218,15 @@ class Planner:
             "structured_outputs": options.grammar,
         }
 
-    def _too_long(self, size: str, param: str) -> BadRequestError:
-        return BadRequestError(
-            f"The prompt has {size}. This model's maximum context length is "
-            f"{self._info.context_length} tokens, and the output needs one.",
-            param,
-            "context_length_exceeded",
+    def _too_long(self, size: int, unit: str, param: str) -> PromptTooLongError:
+        context_length = self._info.context_length
+        message = (
+            f"The prompt has {'more than ' * (unit == 'bytes')}{size} {unit}. This model's maximum "
+            f"context length is {context_length} tokens, and the output needs one."
         )
+        estimate = max(size // _USUAL_BYTES_PER_TOKEN, context_length + 1)
+        tokens = size if unit == "tokens" else estimate
+        return PromptTooLongError(message, param, tokens, context_length)
 
 
 def _seed_of(seed: int | None, index: int) -> int | None:
