@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from detok import Tokenizer
 from gateway.chat.families import Family, named_family
 from gateway.chat.forced_calls import forced_call_grammar
@@ -87,6 +89,15 @@ class Dialect:
             raise StartupError(
                 f"The chat template is not usable; see --chat-template. {error}"
             ) from None
+
+    def with_thinking(self, chat: ChatInput) -> ChatInput:
+        """The same chat, with its wish for thinking as the template's own variables.
+
+        Where the wish changes no prompt it leaves no trace, so that a conversation goes on.
+        """
+        if not chat.wants_thinking or chat.reasoning_effort is not None:
+            return chat
+        return structs.replace(chat, variables=self.renderer.thinking_switch | chat.variables)
 
     def check(self, chat: ChatInput) -> None:
         """Raises for a chat that cannot be honoured, whatever its prompt."""

@@ -122,6 +122,8 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     answer_grammar: Grammar | None = None
     """The shape that the answer must have, if it is to be JSON."""
     reasoning_effort: str | None = None
+    wants_thinking: bool = False
+    """At the model's own level, unless there is an effort. See `Dialect.with_thinking`."""
     documents: list[dict[str, Any]] = []
     """Texts to answer from, with the keys that the template reads."""
     variables: dict[str, Any] = {}

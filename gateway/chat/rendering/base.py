@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from detok import Tokenizer
 from gateway.chat.families import Family
@@ -62,6 +62,8 @@ class Renderer(Protocol):
     """The ids with which the model ends a reply, or stops for a tool's result."""
     knows_call_markup: bool
     """False if the calls in its prompts are not written as the model writes its own."""
+    thinking_switch: dict[str, Any]
+    """The template variables that make the model think. Empty if it does so anyway, or cannot."""
 
     def check(self, chat: ChatInput) -> None:
         """Raise for options that `render` would refuse, whatever the messages."""

@@ -30,6 +30,7 @@ class Efforts:
     off: Json
     level_variable: str | None
     levels: tuple[str, ...]
+    is_on_by_default: bool
 
     def variables(self, effort: str) -> Json:
         if effort == "none" and self.off:
@@ -66,6 +67,7 @@ def learn_efforts(probe: Probe) -> Efforts:
             if with_it and without and with_it != without:
                 on[name], off[name] = yes, no
 
+    is_on_by_default = prompt({}) == prompt(on)
     for name in filter(source.__contains__, _LEVEL_VARIABLES):
         prompts = {level: prompt(on | {name: level}) for level in LEVELS}
         other = prompt(on | {name: _NO_LEVEL})
@@ -78,5 +80,5 @@ def learn_efforts(probe: Probe) -> Efforts:
             lower = levels[: levels.index(distinct[0])]
             levels = [level for level in levels if level in distinct + (defaults or lower)]
         if distinct and levels:
-            return Efforts(on, off, name, tuple(levels))
-    return Efforts(on, off, None, ())
+            return Efforts(on, off, name, tuple(levels), is_on_by_default)
+    return Efforts(on, off, None, (), is_on_by_default)
