@@ -86,9 +86,20 @@ class ModelCard(BaseModel):
     """The base model, for a LoRA adapter."""
     max_model_len: int
 
+    # As Anthropic's clients read it.
+    type: Literal["model"] = "model"
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"] = "active"
+    max_input_tokens: int
+    max_tokens: int
+
 
 class ModelList(BaseModel):
     """The models and LoRA adapters that are served."""
 
     object: Literal["list"] = "list"
     data: list[ModelCard]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
