@@ -25,8 +25,8 @@ class Branch(BaseModel, extra="forbid", use_attribute_docstrings=True):
     token_ids: list[int]
     mask: list[int]
     """1 where the model sampled the id, else 0."""
-    logprobs: list[float]
-    """0.0 where `mask` is 0."""
+    logprobs: list[float | None]
+    """0.0 where `mask` is 0. Null in a stored response whose engine gave none."""
     turns: list[TurnSpan]
 
 

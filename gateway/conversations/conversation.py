@@ -10,9 +10,10 @@ from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
 from gateway.chat.messages import ChatInput
 from gateway.chat.rendering.base import Prompt
-from gateway.conversations.conversations import Conversations
+from gateway.conversations.conversations import Conversations, tree_of
 from gateway.conversations.opening import OpenTurn, open_turn
 from gateway.conversations.recorder import Recorder
+from gateway.conversations.replies import records_of
 from gateway.conversations.stores import Seen
 from gateway.conversations.turns import Tree
 from gateway.errors import ApiError, BadRequestError
@@ -37,6 +38,8 @@ class Conversation:
         self.name = f"{caller.owner}:{model_root}:{conversation_id}"
         self.conversations = conversations
         self.caller = caller
+        self._id = conversation_id
+        self._model_root = model_root
 
     async def open_turn(
         self, dialect: Dialect, chat: ChatInput, adapter: str | None, choices: int
@@ -60,8 +63,15 @@ class Conversation:
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[tuple[Tree, Seen]]:
+        """If no conversation has this id, the branches through the stored reply that has it."""
+        conversations = self.conversations
         with self.caller.holding() as hold:
-            async with self.conversations.reading(self.name, hold) as (tree, seen):
+            async with conversations.reading(self.name, hold) as (tree, seen):
+                if tree.turns:
+                    yield tree, seen
+                    return
+            replies = await conversations.replies.through(self.caller.owner, self._id, hold)
+            async with tree_of(records_of(replies, self._model_root), hold) as (tree, seen):
                 if not tree.turns:
                     raise _not_found()
                 yield tree, seen
@@ -77,10 +87,9 @@ class RecordedTurn:
     def __init__(
         self, conversation: Conversation, turn: OpenTurn, seen: Seen, choices: int
     ) -> None:
-        self.prompt = turn.prompt
+        self.turn = turn
         self.recorder = Recorder(choices)
         self._conversation = conversation
-        self._turn = turn
         self._seen = seen
         self._choices = choices
         self._is_stored = False
@@ -89,16 +98,16 @@ class RecordedTurn:
     def answering(self, *, stream: bool) -> Iterator[dict[str, str]]:
         """Around the generation. It gives the headers that say where the turn has its place."""
         conversations, name = self._conversation.conversations, self._conversation.name
-        with conversations.answering(name, self._turn, self._choices):
+        with conversations.answering(name, self.turn, self._choices):
             try:
-                yield self._turn.headers()
+                yield self.turn.headers()
             except ApiError:
                 if self._is_stored and not stream:  # Its client left with part of a JSON value.
-                    conversations.withdraw(name, self._turn.id)
+                    conversations.withdraw(name, self.turn.id)
                 raise
 
     async def commit(self) -> None:
-        conversation, turn = self._conversation, self._turn
+        conversation, turn = self._conversation, self.turn
         size = len(turn.prompt.ids) // 16 + self.recorder.count_ids() + 64 * self._choices
         records = await run_sized(size, lambda: turn.records(self.recorder.replies()))
         await conversation.conversations.commit(

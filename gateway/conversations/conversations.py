@@ -10,13 +10,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from time import monotonic
 
 from gateway.caller import Hold
 from gateway.conversations.memory_store import MemoryStore
 from gateway.conversations.opening import OpenTurn
+from gateway.conversations.replies import Replies
 from gateway.conversations.stores import Seen, Store, StoreDownError, StoreLimits
 from gateway.conversations.turns import Tree, make_withdrawal
 from gateway.errors import ApiError
@@ -37,7 +38,9 @@ class Conversations:
         """`address` is `--store`."""
         self.is_on = address != "none"
         self._limits = limits
-        self.store = _make_store(address, self._limits)
+        reply_outcomes = Counter[str]()
+        self.store = _make_store(address, limits, reply_outcomes)
+        self.replies = Replies(self.store.replies, reply_outcomes)
         self._answering: Counter[tuple[str, str | None]] = Counter()
         """The turns that requests in this process are going on from."""
         self._withdrawing: dict[str, set[str]] = defaultdict(set)
@@ -46,26 +49,9 @@ class Conversations:
 
     @asynccontextmanager
     async def reading(self, name: str, hold: Hold) -> AsyncIterator[tuple[Tree, Seen]]:
-        """The tree's memory is freed on leaving, even if an error's traceback still names it."""
         withdrawn = tuple(self._withdrawing.get(name, ()))
-        records = await self.store.read(name, hold)
-
-        def while_wanted() -> Iterator[bytes]:
-            for record in records:
-                hold(0)
-                yield record
-
-        try:
-            hold(len(records) * _TURN_BYTES)
-            tree, seen = await run_sized(
-                len(records) * 16, lambda: (Tree(while_wanted(), withdrawn), Seen.of(records))
-            )
-        finally:
-            records = ()
-        try:
-            yield tree, seen
-        finally:
-            tree.clear()
+        async with tree_of(await self.store.read(name, hold), hold, withdrawn) as found:
+            yield found
 
     async def open(
         self, name: str, hold: Hold, work_size: int, place: Callable[[Tree], OpenTurn]
@@ -151,9 +137,33 @@ class Conversations:
                 del self._withdrawing[name]
 
 
-def _make_store(address: str, limits: StoreLimits) -> Store:
+@asynccontextmanager
+async def tree_of(
+    records: Sequence[bytes], hold: Hold, withdrawn: Collection[str] = ()
+) -> AsyncIterator[tuple[Tree, Seen]]:
+    """The tree's memory is freed on leaving, even if an error's traceback still names it."""
+
+    def while_wanted() -> Iterator[bytes]:
+        for record in records:
+            hold(0)
+            yield record
+
+    try:
+        hold(len(records) * _TURN_BYTES)
+        tree, seen = await run_sized(
+            len(records) * 16, lambda: (Tree(while_wanted(), withdrawn), Seen.of(records))
+        )
+    finally:
+        records = ()
+    try:
+        yield tree, seen
+    finally:
+        tree.clear()
+
+
+def _make_store(address: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> Store:
     if "://" not in address:
-        return MemoryStore(limits)
+        return MemoryStore(limits, reply_outcomes)
     from gateway.conversations.redis_store import RedisStore  # Its library is slow to load.
 
-    return RedisStore(address, limits)
+    return RedisStore(address, limits, reply_outcomes)

@@ -9,6 +9,8 @@ from time import monotonic
 import msgspec
 
 from gateway.caller import Hold
+from gateway.conversations.memory_replies import MemoryReplies
+from gateway.conversations.reply_stores import room_for_replies
 from gateway.conversations.stores import (
     OVERHEAD,
     ROOM_FOR_NEW,
@@ -34,9 +36,10 @@ class _RecordList(msgspec.Struct, gc=False):
 
 
 class MemoryStore:
-    """A `Store` for one replica. It evicts nothing."""
+    """A `Store` for one replica. It evicts no conversation."""
 
-    def __init__(self, limits: StoreLimits) -> None:
+    def __init__(self, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
+        self.replies = MemoryReplies(self._room_for_replies, limits.lifetime, reply_outcomes)
         self._limits = limits
         self._key_bytes = limits.key_bytes(limits.capacity)
         self._cost = 0
@@ -64,6 +67,7 @@ class MemoryStore:
         self._limits.check_conversation(count + len(records), stored.size + size)
         self._check_cost(name, _cost_of(name, stored, records), 1)
         self._add(name, stored, records)
+        await self.replies.trim()
 
     async def force(self, name: str, record: bytes) -> None:
         self._add(name, await self._find(name), [record])
@@ -75,6 +79,10 @@ class MemoryStore:
 
     async def close(self) -> None:
         self._lists.clear()
+
+    async def _room_for_replies(self) -> int:
+        await self._drop_expired()
+        return room_for_replies(self._limits.capacity, self._limits.capacity - self._cost)
 
     def _check_cost(self, name: str, more: int, part: float) -> None:
         if self._cost + more > self._limits.capacity * part:
@@ -103,14 +111,17 @@ class MemoryStore:
         self._charge(name, -self._lists.pop(name).cost)
 
     async def _find(self, name: str) -> _RecordList:
-        """First drops what has expired, which after a quiet hour may be the whole store."""
+        await self._drop_expired()
+        return self._lists.get(name) or _RecordList()
+
+    async def _drop_expired(self) -> None:
+        """After a quiet hour that may be the whole store."""
         while self._lists:
             oldest = next(iter(self._lists))
             if monotonic() - self._lists[oldest].used < self._limits.lifetime:
                 break
             self._drop(oldest)
             await take_turn()
-        return self._lists.get(name) or _RecordList()
 
 
 def _cost_of(name: str, stored: _RecordList, records: list[bytes]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from gateway.conversations.matching import Matches
 from gateway.conversations.recorder import SampledReply
 from gateway.conversations.turns import SHARED_PROMPT_VERSION, Tree, Turn, make_record, new_turn_id
 
+ALREADY_ANSWERED = "that turn already has a reply after it"
 _NO_MATCH = "these messages, tools and options lead to no stored reply"
 
 
@@ -47,7 +49,7 @@ class OpenTurn:
         """One for each choice. Only the first holds the prompt."""
         records: list[bytes] = []
         for choice in choices:
-            reply = self._whole(choice.message)
+            reply = self.whole(choice.message)
             turn = Turn(
                 version=SHARED_PROMPT_VERSION if records else 1,
                 id=new_turn_id() if records else self.id,
@@ -60,10 +62,14 @@ class OpenTurn:
                 prompt_of=self.id if records else None,
             )
             prompt = () if records else self.prompt.ids[self.inherited :]
-            records.append(make_record(turn, prompt, choice.token_ids, choice.logprobs))
+            logprobs = choice.logprobs
+            if len(logprobs) != len(choice.token_ids):  # An engine gave none. They export as null.
+                logprobs = [math.nan] * len(choice.token_ids)
+            records.append(make_record(turn, prompt, choice.token_ids, logprobs))
         return records
 
-    def _whole(self, reply: Message) -> Message:
+    def whole(self, reply: Message) -> Message:
+        """With the start that the client gave."""
         if self.prefill is None:
             return reply
         start = (Reasoning(self.prefill.reasoning), Text(self.prefill.text))
@@ -87,7 +93,7 @@ def open_turn(tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None
             asked=asked,
             marks=b"".join(matches.marks[count:complete]),
             prefill=prefill,
-            branched_because="that turn already has a reply after it" if is_answered else None,
+            branched_because=ALREADY_ANSWERED if is_answered else None,
         )
 
     if prefill and (cut := matches.cut_reply()):

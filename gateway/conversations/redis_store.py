@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic, time
-from typing import Any
 
 import msgspec
-from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from gateway.caller import Hold
+from gateway.conversations.redis_link import PREFIX, RedisLink, as_api_errors
+from gateway.conversations.redis_replies import RedisReplies
 from gateway.conversations.stores import (
     MAX_RECORDS,
     OVERHEAD,
@@ -30,36 +27,22 @@ from gateway.conversations.stores import (
     start_of,
     store_full,
 )
-from gateway.errors import UnavailableError
 from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
 
-_PREFIX = "tokenwire:conversation:"
-_ANSWER_SECONDS = 3
-"""Seconds that we wait for an answer."""
 _WRITE_SECONDS = 2
 """Seconds after which Redis refuses a write: sooner than we give up, and tell the client so."""
-# After these the connection is closed, and the call is made once more on a new one. A restart
-# gives the first. A failover behind one address leaves our connections with a replica.
-_STALE = (exceptions.ConnectionError, exceptions.ReadOnlyError, exceptions.MasterDownError)
-_CLUSTER = (exceptions.ClusterCrossSlotError, exceptions.ClusterDownError, exceptions.AskError)
 
 
 class RedisStore:
     """A `Store` in which each conversation is one Redis list."""
 
-    def __init__(self, url: str, limits: StoreLimits) -> None:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=64,
-            timeout=_ANSWER_SECONDS,
-            socket_timeout=_ANSWER_SECONDS,
-            socket_connect_timeout=1,
-            retry=Retry(NoBackoff(), 1, _STALE),
-        )
-        self._redis: Any = Redis.from_pool(pool)
-        self._script = self._redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+    def __init__(self, url: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
+        self.link = RedisLink(url)
+        self.replies = RedisReplies(self.link, limits, reply_outcomes)
+        script = Path(__file__).with_suffix(".lua").read_bytes()
+        self._script = self.link.redis.register_script(script)
         self._limits = limits
         self._maxmemory: int | None = None
         """0 if Redis has none, or will not say. None until it is asked."""
@@ -84,8 +67,9 @@ class RedisStore:
             raise
 
     async def check_room(self, name: str) -> None:
-        used, self._maxmemory = await self._memory()
-        if 0 < self._maxmemory * ROOM_FOR_NEW <= used:
+        used, self._maxmemory = await self.link.memory()
+        limit = self._maxmemory * ROOM_FOR_NEW
+        if 0 < limit <= used and limit <= used - await self.replies.cost():
             raise store_full()
         if share := await self._share():
             outcome, _ = await self._run(name, "check_share", int(share * ROOM_FOR_NEW))
@@ -104,7 +88,7 @@ class RedisStore:
             "fixed_cost": fixed_cost(name),
         }
         arguments = [msgspec.json.encode(terms), seen.last, start_of(records[0]), *records]
-        outcome = await self._write(name, "append", *arguments)
+        outcome = await self.replies.making_room(lambda: self._write(name, "append", *arguments))
         refusals = {"gone": gone, "too_large": self._limits.too_large, "share_full": share_full}
         if outcome != "ok":
             raise refusals[outcome]()
@@ -116,24 +100,15 @@ class RedisStore:
         return await self._write(name, "delete") == "ok"
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self.link.redis.aclose()
 
     async def _share(self) -> int:
         """The bytes that one key may keep, or 0 if it is the only key."""
         if not self._limits.has_several_keys:
             return 0
         if self._maxmemory is None:
-            _, self._maxmemory = await self._memory()
+            _, self._maxmemory = await self.link.memory()
         return self._limits.key_bytes(self._maxmemory or self._limits.capacity)
-
-    async def _memory(self) -> tuple[int, int]:
-        """What Redis uses, and what it may use. Managed ones often deny or remove `INFO`."""
-        with _as_api_errors():
-            try:
-                memory = await self._redis.info("memory")
-            except exceptions.ResponseError:
-                memory = {}
-        return memory.get("used_memory", 0), memory.get("maxmemory", 0)
 
     async def _write(self, name: str, operation: str, *arguments: bytes) -> str:
         """A write that reaches Redis late does nothing. If we hear of that, we send it anew."""
@@ -149,25 +124,10 @@ class RedisStore:
         self, name: str, operation: str, *arguments: bytes | int
     ) -> tuple[str, list[bytes]]:
         owner = owner_of(name)
-        keys = [_PREFIX + name, f"{_PREFIX}costs:{owner}", f"{_PREFIX}expiries:{owner}"]
-        with _as_api_errors():
+        keys = [PREFIX + name, f"{PREFIX}costs:{owner}", f"{PREFIX}expiries:{owner}"]
+        with as_api_errors():
             now, outcome, *page = await self._script(
                 keys, [operation, self._limits.lifetime, *arguments]
             )
         self._clock_offset = now / 1000 - monotonic()
         return outcome.decode(), page[0] if page else []
-
-
-@contextmanager
-def _as_api_errors() -> Iterator[None]:
-    try:
-        yield
-    except exceptions.OutOfMemoryError:
-        raise store_full() from None
-    except (exceptions.RedisError, OSError) as error:
-        if isinstance(error, _CLUSTER) and not isinstance(error, _STALE):
-            message = "--store names a Redis in cluster mode, which is not supported."
-            log.error("%s Use one with cluster mode off.", message)
-            raise UnavailableError("store_unsupported", message) from None
-        log.warning("The conversation store failed: %s", error)
-        raise StoreDownError from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.caller import Hold
+from gateway.conversations.reply_stores import ReplyStore
 from gateway.errors import ApiError, UnavailableError
 
 MAX_RECORDS = 1 << 16
@@ -72,6 +73,10 @@ class StoreLimits:
 
 class Store(Protocol):
     """Keeps each conversation's list of records. Each method may raise `StoreDownError`."""
+
+    @property
+    def replies(self) -> ReplyStore:
+        """The stored replies, which share its capacity."""
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         """All of the records, or none if there is no such list. It also renews the lifetime."""

@@ -40,6 +40,8 @@ class Job:
     """Choices that only their engine can find fault with. Headers wait for its answer to them."""
     affinity: str | None = None
     """Jobs with the same value go to the same engine."""
+    needs_logprobs: bool = True
+    """False if no client asked for them, so that an engine may leave them out."""
     engine_bytes: int = 0
     """Roughly what engines are sent for all the choices, each of which repeats its prompt."""
     prompt_score_count: int = 0

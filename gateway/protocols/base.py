@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from gateway.errors import ApiError
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.completion import CompletionInput
+from gateway.serving.keeping import Recall
 
 Body = TypeVar("Body", bound=BaseModel)
 Decoded = TypeVar("Decoded", ChatTurn, CompletionInput)
@@ -24,7 +25,7 @@ class Counting:
 
     path: str
     request_schema: type[BaseModel]
-    decode: Callable[[Any], ChatTurn]
+    decode: Callable[[Any], ChatTurn | Recall[ChatTurn]]
     """Only the turn's chat, model and ignored fields are used."""
     reply: Callable[[int], dict[str, Any]]
     reply_schema: type[BaseModel]
@@ -36,8 +37,8 @@ class WireProtocol(Generic[Body, Decoded]):
 
     path: str
     request_schema: type[Body]
-    decode: Callable[[Body], Decoded]
-    """Raises a `BadRequestError` for fields that do not go together."""
+    decode: Callable[[Body], Decoded | Recall[Decoded]]
+    """Raises a `BadRequestError` for fields that do not go together. Only a chat may recall."""
     error_shape: ErrorShape
     """For every error on this path or below it, also one from before the body is read."""
     counting: Counting | None = None

@@ -23,7 +23,16 @@ from gateway.http.app import make_app
 from gateway.http.clients import Clients, most_connections
 from gateway.http.guard import Guard
 from gateway.http.limits import HttpLimits
-from gateway.http.routes import conversations, generating, link, model, operations, pages, streams
+from gateway.http.routes import (
+    conversations,
+    generating,
+    link,
+    model,
+    operations,
+    pages,
+    stored_responses,
+    streams,
+)
 from gateway.http.sinks.resumable import ResumableStreams
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.routers import PrefixRouter, RoundRobinRouter
@@ -53,7 +62,16 @@ class Gateway:
             has_several_keys=has_several_keys,
         )
         self.budget = Budget(settings.max_buffered_bytes, has_several_keys=has_several_keys)
-        self.metrics = Metrics(self.counters, self.admission, self.models)
+        self.conversations = Conversations(
+            settings.store,
+            StoreLimits(
+                settings.conversation_bytes,
+                settings.conversation_timeout,
+                has_several_keys=has_several_keys,
+            ),
+        )
+        stored_replies = self.conversations.replies.outcomes
+        self.metrics = Metrics(self.counters, self.admission, self.models, stored_replies)
         self.request_log = RequestLog()
         self.accounting = Accounting(self.metrics, self.request_log)
         self.clients = Clients(
@@ -75,14 +93,6 @@ class Gateway:
             keys=len(set(settings.api_key)),
             address=settings.replica_address or "",
         )
-        self.conversations = Conversations(
-            settings.store,
-            StoreLimits(
-                settings.conversation_bytes,
-                settings.conversation_timeout,
-                has_several_keys=has_several_keys,
-            ),
-        )
 
     def make_app(self) -> FastAPI:
         settings, models = self._settings, self.models
@@ -90,6 +100,7 @@ class Gateway:
             generating.make_router(models, self.conversations, self.resumable),
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models, self.conversations),
+            stored_responses.make_router(self.conversations.replies),
             model.make_router(models, self.conversations),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),

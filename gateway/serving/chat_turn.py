@@ -15,13 +15,17 @@ from gateway.chat.grammars.replies import check_stop_ids
 from gateway.chat.messages import ChatInput, Message
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
 from gateway.chat.rendering.base import Prompt
-from gateway.conversations.conversation import Conversation
+from gateway.conversations.chain import Chain
+from gateway.conversations.conversation import Conversation, RecordedTurn
+from gateway.conversations.opening import OpenTurn
 from gateway.conversations.recorder import Recorder
 from gateway.errors import ApiError, BadRequestError
-from gateway.generation.job import Update, Usage
+from gateway.generation.job import Job, Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
 from gateway.serving.ignored import ignored_header
+from gateway.serving.keeping import Keeping
+from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.models import ServedModel
 from gateway.threads import ON_LOOP_BYTES, run_sized
 
@@ -43,6 +47,8 @@ class ChatTurn:
     """How the client will repeat a reply, if the protocol shows it less than the model wrote."""
     ignored: Sequence[str] = ()
     """Names of what the request had and the protocol left out. A header tells the client."""
+    keep: Keeping | None = None
+    """If the reply, which then has one choice, is to be stored under an id of its own."""
 
 
 async def run_chat_turn(
@@ -50,12 +56,81 @@ async def run_chat_turn(
     model: ServedModel,
     caller: Caller,
     send: Callable[[Answer], Awaitable[None]],
-    conversation: Conversation | None = None,
+    conversation: Conversation | None,
+    chain: Chain,
 ) -> None:
     """Return once `send` has sent the reply.
 
-    With a conversation, the prompt extends a stored turn, and the reply is stored as the next.
+    In a conversation the prompt extends a stored turn, and the reply is stored as the next. Outside
+    one it extends the `chain` of stored replies, if it follows any.
     """
+    options, keep = turn.options, turn.keep
+    if keep and not chain.has_store:
+        keep.is_kept, keep = False, None
+    is_chained = bool(keep) or chain.has_earlier
+    stored, opened, whole = await _open(
+        turn, model, caller, conversation, chain if is_chained else None
+    )
+    prompt = await _truncated(whole, turn, model, is_allowed=conversation is None)
+    if opened and prompt is not whole:
+        opened.branched_because = "the prompt was truncated"
+
+    recorder = stored.recorder if stored else Recorder(1) if keep else None
+    if recorder:
+        recorder.as_sent_back = turn.as_sent_back
+        options = replace(options, wants_text=True, logprobs=options.logprobs or 0)
+    if conversation:
+        options.affinity = conversation.name
+    job, parsing = await _plan(turn, options, prompt, model, caller)
+    job.needs_logprobs = conversation is not None or turn.options.logprobs is not None
+    context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
+    encoder = turn.make_encoder(context)
+    reply = ParsedReply(encoder, parsing, context, recorder)
+    answer = Answer(
+        model,
+        job,
+        reply,
+        turn.stream,
+        headers=ignored_header(turn.ignored),
+        gather=reply.gather,
+        waiting=encoder.waiting,
+        more_usage=reply.usage,
+    )
+    if opened is None:
+        await send(answer)
+        return
+
+    async def commit(usage: Usage) -> None:
+        if stored:
+            await stored.commit()
+        if answer.kept:
+            await answer.kept.commit(usage)
+
+    if recorder:
+        answer.commit = commit
+    if keep and recorder:
+        answer.kept = KeptTurn(
+            keeping=keep,
+            chain=chain,
+            turn=opened,
+            is_exact=prompt is whole,
+            recorder=recorder,
+            long_values=encoder.long_values,
+            work_size=caller.work_size,
+        )
+    with stored.answering(stream=turn.stream) if stored else chain.answering(opened) as headers:
+        answer.headers = {**answer.headers, **headers}
+        await send(answer)
+
+
+async def _open(
+    turn: ChatTurn,
+    model: ServedModel,
+    caller: Caller,
+    conversation: Conversation | None,
+    chain: Chain | None,
+) -> tuple[RecordedTurn | None, OpenTurn | None, Prompt]:
+    """Check the chat. Gives its turn in the conversation, its place in either, and its prompt."""
     chat, options, dialect = turn.chat, turn.options, model.require_dialect()
     adapter = model.planner.adapter_for(options.model)
 
@@ -65,7 +140,7 @@ async def run_chat_turn(
         if options.truncation is None:
             model.planner.check_letters(letters, "messages")
         chat.check_arguments()
-        if conversation is not None:  # Before the store is read, and as a turn may render nothing.
+        if conversation or chain:  # Before the store is read, and as a turn may render nothing.
             dialect.renderer.check(chat)
         dialect.check(chat)
 
@@ -73,25 +148,35 @@ async def run_chat_turn(
         check()
         return dialect.renderer.render(chat)
 
-    stored = None
     with model.planner.refusing_long_text("messages"):
-        if conversation is None:
-            prompt = await run_sized(caller.work_size, check_and_render)
-        else:
+        if conversation:
             await run_sized(caller.work_size, check)
             stored = await conversation.open_turn(dialect, chat, adapter, options.n)
-            prompt, stored.recorder.as_sent_back = stored.prompt, turn.as_sent_back
-            options = replace(
-                options, wants_text=True, logprobs=options.logprobs or 0, affinity=conversation.name
-            )
+            return stored, stored.turn, stored.turn.prompt
+        if chain:
+            await run_sized(caller.work_size, check)
+            opened = await chain.open_turn(dialect, chat, adapter)
+            return None, opened, opened.prompt
+        return None, None, await run_sized(caller.work_size, check_and_render)
 
-    if options.truncation:
-        ids = options.truncation.cut(prompt.ids, model.info.context_length)
-        if ids is not prompt.ids:
-            if conversation is not None:
-                raise BadRequestError(_CANNOT_TRUNCATE, "truncate_prompt_tokens")
-            prompt = await run_sized(len(ids), lambda: Prompt.of_ids(ids, model.tokenizer, chat))
 
+async def _truncated(
+    prompt: Prompt, turn: ChatTurn, model: ServedModel, *, is_allowed: bool
+) -> Prompt:
+    """`prompt` itself, unless the request lets it be cut and it is too long."""
+    truncation = turn.options.truncation
+    ids = truncation.cut(prompt.ids, model.info.context_length) if truncation else prompt.ids
+    if ids is prompt.ids:
+        return prompt
+    if not is_allowed:
+        raise BadRequestError(_CANNOT_TRUNCATE, "truncate_prompt_tokens")
+    return await run_sized(len(ids), lambda: Prompt.of_ids(ids, model.tokenizer, turn.chat))
+
+
+async def _plan(
+    turn: ChatTurn, options: GenerationOptions, prompt: Prompt, model: ServedModel, caller: Caller
+) -> tuple[Job, ParsingPlan]:
+    chat, dialect = turn.chat, model.require_dialect()
     grammar = None
     if chat.answer_grammar or chat.constrains_calls:
         # Never on the loop, as references can make a short schema stand for a long one.
@@ -115,27 +200,7 @@ async def run_chat_turn(
         wants_text=options.wants_text and parsing.is_all_text,
         make_stop_watcher=parsing.make_stop_watcher,
     )
-    job = model.plan(options, [prompt.ids], caller, param="messages")
-    context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
-    recorder = stored.recorder if stored else None
-    encoder = turn.make_encoder(context)
-    reply = ParsedReply(encoder, parsing, context, recorder)
-    answer = Answer(
-        model,
-        job,
-        reply,
-        turn.stream,
-        headers=ignored_header(turn.ignored),
-        gather=reply.gather,
-        waiting=encoder.waiting,
-        more_usage=reply.usage,
-    )
-    if stored is None:
-        await send(answer)
-        return
-    with stored.answering(stream=turn.stream) as headers:
-        answer.headers, answer.commit = {**answer.headers, **headers}, stored.commit
-        await send(answer)
+    return model.plan(options, [prompt.ids], caller, param="messages"), parsing
 
 
 class ParsedReply:

@@ -6,6 +6,7 @@ from detok import TextTooLongError
 from gateway.budget import BYTES_PER_ENCODED_ID
 from gateway.caller import Caller
 from gateway.chat.messages import ChatInput
+from gateway.conversations.chain import Chain
 from gateway.conversations.conversation import Conversation
 from gateway.errors import BadRequestError
 from gateway.serving.models import ServedModel
@@ -17,7 +18,7 @@ async def prompt_ids(
     model: ServedModel,
     model_name: str | None,
     caller: Caller,
-    conversation: Conversation | None = None,
+    conversation: Conversation | Chain | None = None,
 ) -> list[int]:
     """They may be more than the context takes. Nothing is stored.
 

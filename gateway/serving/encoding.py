@@ -15,6 +15,7 @@ from gateway.chat.events import PartEvent
 from gateway.chat.messages import Message
 from gateway.errors import ApiError
 from gateway.generation.job import Job, Update, Usage
+from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.long_values import LongValues
 from gateway.serving.models import ServedModel
 
@@ -85,8 +86,10 @@ class Answer:
     encoder: ReplyEncoder
     stream: bool
     headers: Mapping[str, str] = field(default_factory=dict)
-    commit: Callable[[], Awaitable[None]] | None = None
+    commit: Callable[[Usage], Awaitable[None]] | None = None
     """Runs after the generation succeeds, and before the client can know that it did."""
+    kept: KeptTurn | None = None
+    """If `commit` stores the reply under an id of its own."""
     gather: Callable[[Update], None] | None = None
     """For a collected reply: gets all output in slices, before `commit` and the encoder run."""
     waiting: Callable[[], bytes] = bytes

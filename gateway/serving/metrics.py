@@ -25,12 +25,15 @@ _SCHEDULER = {
 class Metrics(Collector):
     """Shows the counters, and the state of the streams and engines, to Prometheus."""
 
-    def __init__(self, counters: Counters, admission: Admission, models: Models) -> None:
+    def __init__(
+        self, counters: Counters, admission: Admission, models: Models, stored_replies: Counter[str]
+    ) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()
         """By route and outcome."""
         self._counters = counters
         self._admission = admission
         self._models = models
+        self._stored_replies = stored_replies
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -67,6 +70,12 @@ class Metrics(Collector):
         for result, count in counters.failovers.items():
             failovers.add_metric((result,), count)
         yield failovers
+        stored = CounterMetricFamily(
+            "tokenwire_stored_replies", "What became of replies to store.", labels=("result",)
+        )
+        for result, count in self._stored_replies.items():
+            stored.add_metric((result,), count)
+        yield stored
         yield from self._engines()
 
     def _engines(self) -> Iterator[Metric]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from gateway.caller import Hold
+from gateway.conversations.chain import Chain
 from gateway.conversations.conversations import Conversations
 from gateway.http.exchange import Exchange
 from gateway.http.route import add_post, new_router, streams
@@ -20,7 +22,9 @@ from gateway.serving.completion import CompletionInput, plan_completion
 from gateway.serving.counting import prompt_ids
 from gateway.serving.ignored import ignored_header
 from gateway.serving.json_text import to_json
-from gateway.serving.models import Models
+from gateway.serving.keeping import Recall
+from gateway.serving.models import Models, ServedModel
+from gateway.serving.recalling import recall
 
 
 def make_router(
@@ -31,29 +35,39 @@ def make_router(
     def add_completion(protocol: WireProtocol[Any, CompletionInput]) -> None:
         async def complete(request: Request, body: Any) -> None:
             exchange, completion = Exchange.of(request), protocol.decode(body)
+            assert isinstance(completion, CompletionInput)
             model = models.find(completion.options.model)
             answer = await plan_completion(completion, model, exchange)
             await (resumable.answer if completion.is_resumable else send_answer)(exchange, answer)
 
         add_post(router, complete, protocol.request_schema, **_described(protocol))
 
+    async def recalled(
+        decoded: ChatTurn | Recall[ChatTurn], exchange: Exchange, hold: Hold
+    ) -> tuple[ChatTurn, ServedModel, Chain]:
+        turn, earlier = await recall(decoded, conversations, exchange, hold)
+        model = models.find(turn.options.model)
+        return turn, model, Chain(conversations, exchange, model.info.root, earlier)
+
     def add_chat(protocol: WireProtocol[Any, ChatTurn]) -> None:
         async def chat(request: Request, body: Any) -> None:
-            exchange, turn = Exchange.of(request), protocol.decode(body)
-            model = models.find(turn.options.model)
-            send = partial(send_answer, exchange)
-            conversation = conversation_of(request, conversations, model)
-            await run_chat_turn(turn, model, exchange, send, conversation)
+            exchange = Exchange.of(request)
+            with exchange.holding() as hold:
+                turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
+                send = partial(send_answer, exchange)
+                conversation = conversation_of(request, conversations, model)
+                await run_chat_turn(turn, model, exchange, send, conversation, chain)
 
         add_chat_route(router, chat, protocol.request_schema, **_described(protocol))
 
     def add_counting(protocol: WireProtocol[Any, ChatTurn], counting: Counting) -> None:
         async def count(request: Request, body: Any) -> None:
-            exchange, turn = Exchange.of(request), counting.decode(body)
-            name = turn.options.model
-            model = models.find(name)
-            conversation = conversation_of(request, conversations, model)
-            ids = await prompt_ids(turn.chat, model, name, exchange, conversation)
+            exchange = Exchange.of(request)
+            with exchange.holding() as hold:
+                turn, model, chain = await recalled(counting.decode(body), exchange, hold)
+                conversation = conversation_of(request, conversations, model)
+                extended = conversation or (chain if chain.has_earlier else None)
+                ids = await prompt_ids(turn.chat, model, turn.options.model, exchange, extended)
             reply = to_json(counting.reply(len(ids)))
             await exchange.reply(reply, headers=ignored_header(turn.ignored))
 

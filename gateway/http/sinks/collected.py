@@ -19,10 +19,10 @@ class CollectedReply(ConnectedReply):
                 await take_turn()
                 self._exchange.check_connected()
                 answer.gather(update)
-        if answer.commit:
-            await answer.commit()
         encoder = answer.encoder
         choices = map(encoder.choice, self._backlog.take())
         listed = list(choices) if count == 1 else encoder.long_values.one_by_one(choices)
+        if answer.commit:
+            await answer.commit(self._usage())
         reply = encoder.collected(listed, self._usage())
         await send_json(self._exchange, reply, encoder.long_values, answer.headers)

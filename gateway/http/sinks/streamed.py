@@ -109,7 +109,7 @@ class StreamedReply(ConnectedReply):
         error = self._ended.result()
         if self._answer.commit and not error:
             try:
-                await self._answer.commit()
+                await self._answer.commit(self._usage())
             except ApiError as failed:
                 error = failed
             else:

@@ -1,0 +1,93 @@
+"""A chain of stored replies as a request uses it: to extend its ids, and to add a reply to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from gateway.caller import Caller
+from gateway.chat.dialect import Dialect
+from gateway.chat.messages import ChatInput, Message
+from gateway.chat.rendering.base import Prompt
+from gateway.conversations.conversations import Conversations
+from gateway.conversations.opening import ALREADY_ANSWERED, OpenTurn, open_turn
+from gateway.conversations.recorder import SampledReply
+from gateway.conversations.replies import Earlier, records_of
+from gateway.conversations.reply_fields import (
+    CARRIED,
+    MESSAGES,
+    MODEL,
+    RECORD,
+    document_field,
+    pack_messages,
+)
+from gateway.conversations.reply_stores import Fields
+from gateway.conversations.stores import Seen
+from gateway.conversations.turns import Tree
+from gateway.threads import run_sized
+
+
+class Chain:
+    """The records of the earlier replies make a tree, in which a turn opens as in a conversation.
+
+    It belongs to one request.
+    """
+
+    def __init__(
+        self, conversations: Conversations, caller: Caller, model_root: str, earlier: Earlier
+    ) -> None:
+        self.has_store = conversations.is_on
+        self.has_earlier = bool(earlier.last_id)
+        self._conversations = conversations
+        self._caller = caller
+        self._model_root = model_root
+        self._earlier = earlier
+        self._records = records_of(earlier.replies, model_root)
+
+    async def open_turn(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
+        records = self._records
+        size = self._caller.work_size + Seen.of(records).work_size
+        turn = await run_sized(size, lambda: open_turn(Tree(records), dialect, chat, adapter))
+        if self._earlier.is_followed and not turn.branched_because:
+            turn.branched_because = ALREADY_ANSWERED
+        return turn
+
+    async def next_prompt(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> Prompt:
+        return (await self.open_turn(dialect, chat, adapter)).prompt
+
+    @contextmanager
+    def answering(self, turn: OpenTurn) -> Iterator[dict[str, str]]:
+        """Around the generation. It gives the headers that say where the turn has its place."""
+        with self._conversations.answering(self._earlier.last_id or turn.id, turn, 1):
+            yield turn.headers()
+
+    def turn_fields(
+        self,
+        turn: OpenTurn,
+        messages: Sequence[Message],
+        carried: bytes,
+        reply: SampledReply,
+        *,
+        is_exact: bool,
+    ) -> dict[str, bytes]:
+        """What later turns need of this one. It has no record unless its prompt `is_exact`."""
+        asked = messages if turn.prefill is None else messages[:-1]
+        fields = {MESSAGES: pack_messages([*asked, turn.whole(reply.message)])}
+        if carried:
+            fields[CARRIED] = carried
+        if is_exact:
+            if turn.parent is not None and turn.parent not in Tree(self._records).turns:
+                # It extends a turn of a named conversation, which may go before this reply does.
+                turn = replace(turn, parent=None, inherited=0)
+            (fields[RECORD],) = turn.records([reply])
+            fields[MODEL] = self._model_root.encode()
+        return fields
+
+    async def keep(self, reply_id: str, documents: Mapping[str, bytes], turn: Fields) -> bool:
+        """Whether the reply is stored. `turn` is from `turn_fields`, or empty while unfinished."""
+        fields = {document_field(name): data for name, data in documents.items()} | dict(turn)
+        owner, parent = self._caller.owner, self._earlier.last_id
+        return self.has_store and await self._conversations.replies.keep(
+            owner, reply_id, parent, fields
+        )

@@ -1,0 +1,112 @@
+"""Stored replies in a Redis or Valkey. `redis_replies.lua` is the other half."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from io import BytesIO
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gateway.caller import Hold
+from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink, as_api_errors
+from gateway.conversations.reply_stores import MAX_CHAIN, Fields, cost_of, room_for_replies
+from gateway.conversations.stores import StoreLimits
+from gateway.pacing import take_turn
+
+T = TypeVar("T")
+
+_FILLED = 0.9
+"""Replies stop at this part of `maxmemory`, so that a conversation seldom has to evict any."""
+_FIRST_EVICTION = 64 << 10
+_IDS_PER_CALL = 512
+
+
+class RedisReplies:
+    """A `ReplyStore` in which each reply is one Redis hash."""
+
+    def __init__(self, link: RedisLink, limits: StoreLimits, outcomes: Counter[str]) -> None:
+        self._link = link
+        self._script = link.redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+        self._limits = limits
+        self._outcomes = outcomes
+
+    async def put(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
+        used, maxmemory = await self._link.memory()
+        capacity, cost = maxmemory or self._limits.capacity, cost_of(fields)
+        most = room_for_replies(capacity, capacity)
+        if cost * 2 > most:  # Only to send it could fill Redis.
+            return False
+        unused = int(maxmemory * _FILLED) - used if maxmemory else capacity
+        terms = (reply_id, parent, cost, most, unused, MAX_CHAIN)
+        pairs = [each for name, data in fields.items() for each in (name.encode(), data)]
+        try:
+            is_kept, evicted = await self.making_room(
+                lambda: self._run("put", owner, *terms, *pairs)
+            )
+        except RedisFullError:
+            return False
+        self._outcomes["evicted"] += evicted
+        return bool(is_kept)
+
+    async def use(self, owner: str, reply_ids: Sequence[str]) -> list[str]:
+        found: list[str] = []
+        for start in range(0, len(reply_ids), _IDS_PER_CALL):
+            found += _ids(await self._run("use", owner, *reply_ids[start : start + _IDS_PER_CALL]))
+        return [*dict.fromkeys(found)]
+
+    async def read(
+        self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold
+    ) -> list[Fields]:
+        found: list[Fields] = []
+        while ids := reply_ids[len(found) : len(found) + _IDS_PER_CALL]:
+            page = await self._run("read", owner, " ".join(ids), *names)
+            hold(len(page))
+            found += _unpacked(page, names)
+            await take_turn()
+        return found
+
+    async def after(self, owner: str, reply_id: str, most: int) -> list[str]:
+        return _ids(await self._run("after", owner, reply_id, most))
+
+    async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
+        return bool(await self._run("delete", owner, reply_id, *private))
+
+    async def cost(self) -> int:
+        """About how much of Redis's memory is replies."""
+        return int(await self._run("cost", ""))
+
+    async def making_room(self, write: Callable[[], Awaitable[T]]) -> T:
+        """Evict replies for as long as Redis is too full for `write`, and has any."""
+        size = _FIRST_EVICTION
+        while True:
+            try:
+                return await write()
+            except RedisFullError:
+                if not (evicted := await self._run("evict", "", size)):
+                    raise
+            self._outcomes["evicted"] += evicted
+            size *= 2
+
+    async def _run(self, operation: str, owner: str, *arguments: str | bytes | int) -> Any:
+        # A cluster refuses these two keys together, which tells it from a single Redis.
+        keys = [f"{PREFIX}reply-owners", f"{PREFIX}reply-clock"]
+        with as_api_errors():
+            return await self._script(
+                keys, [operation, PREFIX, self._limits.lifetime, owner, *arguments]
+            )
+
+
+def _unpacked(page: bytes, names: Sequence[str]) -> Iterator[Fields]:
+    """Each field is its length and then its bytes. One that is missing has the length -1."""
+    stream = BytesIO(page)
+    while stream.tell() < len(page):
+        fields = {}
+        for name in names:
+            if (length := int.from_bytes(stream.read(4), "little", signed=True)) >= 0:
+                fields[name] = stream.read(length)
+        yield fields
+
+
+def _ids(joined: bytes) -> list[str]:
+    return joined.decode().split()

@@ -1,0 +1,152 @@
+"""Reads and writes stored replies: OpenAI's responses, and the turns of Anthropic's threads."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from gateway.caller import Hold
+from gateway.conversations.reply_fields import (
+    CARRIED,
+    MESSAGES,
+    MODEL,
+    NEWEST_VERSION,
+    RECORD,
+    VERSION,
+    check_version,
+    document_field,
+)
+from gateway.conversations.reply_stores import (
+    DELETED,
+    MAX_REPLY_BYTES,
+    Fields,
+    ReplyStore,
+    cost_of,
+)
+from gateway.conversations.stores import MAX_RECORDS
+from gateway.errors import ApiError, BadRequestError, UnavailableError
+
+OUTCOMES = ("stored", "evicted", "refused", "failed")
+
+_ID = re.compile(r"[\w.-]{1,256}", re.ASCII)
+_MOST_READ_BYTES = 4 * MAX_REPLY_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """The stored replies that a turn goes on from, oldest first. A first turn has none."""
+
+    last_id: str = ""
+    replies: Sequence[Fields] = ()
+    is_followed: bool = False
+    """Another reply already goes on from the last."""
+
+
+class Replies:
+    """Every key's stored replies. Each use of one renews it, and those before it."""
+
+    def __init__(self, store: ReplyStore, outcomes: Counter[str]) -> None:
+        self.outcomes = outcomes
+        """How many replies have met each of `OUTCOMES`."""
+        outcomes.update(dict.fromkeys(OUTCOMES, 0))
+        self._store = store
+
+    async def keep(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
+        """Add or replace a reply. If it cannot be stored, this says so and does not raise."""
+        fields = {VERSION: b"%d" % NEWEST_VERSION, **fields}
+        try:
+            is_kept = cost_of(fields) <= MAX_REPLY_BYTES and await self._store.put(
+                owner, reply_id, parent, fields
+            )
+        except UnavailableError:
+            self.outcomes["failed"] += 1
+            return False
+        self.outcomes["stored" if is_kept else "refused"] += 1
+        return is_kept
+
+    async def earlier(self, owner: str, reply_id: str, hold: Hold) -> Earlier | None:
+        """What a turn needs to go on from a reply, or None if any of that is gone."""
+        replies = await self._chain(owner, reply_id, (MESSAGES, CARRIED, RECORD, MODEL), hold)
+        if not replies:
+            return None
+        if MESSAGES not in replies[-1]:
+            message = f"{reply_id} has not finished, or it failed. No turn can follow it."
+            raise BadRequestError(message, code="previous_response_unfinished")
+        return Earlier(reply_id, replies, bool(await self._store.after(owner, reply_id, 1)))
+
+    async def documents(
+        self, owner: str, wanted: Collection[tuple[str, str]], hold: Hold
+    ) -> dict[tuple[str, str], bytes]:
+        """Those that exist, by a reply's id and the document's name."""
+        ids_by_name: dict[str, dict[str, None]] = {}
+        for reply_id, name in wanted:
+            ids_by_name.setdefault(name, {})[reply_id] = None
+        await self._use(owner, {reply_id: None for reply_id, _ in wanted})
+        found = {}
+        for name, all_ids in ids_by_name.items():
+            ids, field = [*filter(_ID.fullmatch, all_ids)], document_field(name)
+            replies = await self._read(owner, ids, (field, DELETED), hold)
+            for reply_id, fields in zip(ids, replies, strict=True):
+                if field in fields and DELETED not in fields:
+                    found[reply_id, name] = fields[field]
+        return found
+
+    async def documents_up_to(
+        self, owner: str, reply_id: str, names: Sequence[str], hold: Hold
+    ) -> list[list[bytes | None]]:
+        """These documents of each reply that leads to one, and of itself. Empty if it is gone."""
+        names = [*map(document_field, names)]
+        return [
+            [*map(reply.get, names)] for reply in await self._chain(owner, reply_id, names, hold)
+        ]
+
+    async def through(self, owner: str, reply_id: str, hold: Hold) -> list[Fields]:
+        """The records of a reply, and of all before and after it, parents first."""
+        if not (ids := await self._use(owner, [reply_id])):
+            return []
+        ids += await self._store.after(owner, reply_id, MAX_RECORDS + 1 - len(ids))
+        if len(ids) > MAX_RECORDS:
+            message = f"Over {MAX_RECORDS} replies lead to or follow this one. Name a later one."
+            raise ApiError(413, "conversation_too_large", message)
+        return await self._read(owner, ids, (RECORD, MODEL), hold)
+
+    async def delete(self, owner: str, reply_id: str, private: Iterable[str]) -> bool:
+        """Whether it was there. The `private` documents go even if later replies need the rest."""
+        fields = [*map(document_field, private)]
+        return bool(_ID.fullmatch(reply_id)) and await self._store.delete(owner, reply_id, fields)
+
+    async def _chain(
+        self, owner: str, reply_id: str, names: Sequence[str], hold: Hold
+    ) -> list[Fields]:
+        """All of the chain or none of it, as some may go while it is read."""
+        replies = await self._read(owner, await self._use(owner, [reply_id]), names, hold)
+        return replies if all(replies) else []
+
+    async def _use(self, owner: str, reply_ids: Iterable[str]) -> list[str]:
+        return await self._store.use(owner, [*filter(_ID.fullmatch, reply_ids)])
+
+    async def _read(
+        self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold
+    ) -> list[Fields]:
+        """A reply that is gone has no fields."""
+        left = _MOST_READ_BYTES
+
+        def hold_within_limit(size: int) -> None:
+            nonlocal left
+            if (left := left - size) < 0:
+                message = f"The stored replies that this needs are over {_MOST_READ_BYTES} bytes."
+                raise ApiError(413, "conversation_too_large", message)
+            hold(size)
+
+        replies = await self._store.read(owner, reply_ids, (VERSION, *names), hold_within_limit)
+        for fields in replies:
+            check_version(fields)
+        return replies
+
+
+def records_of(replies: Iterable[Fields], model_root: str) -> list[bytes]:
+    """Only those of one model, as its ids mean nothing to another."""
+    root = model_root.encode()
+    return [fields[RECORD] for fields in replies if fields.get(MODEL) == root]

@@ -1,0 +1,61 @@
+"""Where stored replies are kept: each is some named bytes, and may follow another reply.
+
+Using a reply renews it and then each reply before it. So no reply is older than one that follows
+it, and both expiry and eviction take a chain from its end, never from its root.
+
+Replies have only room that conversations leave, and give it back when those want it. The key that
+holds the most loses its oldest reply first, so no key can push another below an equal share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from gateway.caller import Hold
+
+MAX_CHAIN = 1 << 14
+"""Replies in one chain. Each use of its last visits them all."""
+MAX_REPLY_BYTES = 64 << 20
+REPLY_OVERHEAD = 1024
+"""The bytes that a store spends around a reply."""
+DELETED = "deleted"
+"""The field that marks a deleted reply which later ones still need."""
+
+Fields = Mapping[str, bytes]
+
+
+class ReplyStore(Protocol):
+    """Keeps each owner's replies apart. Each method may raise an `UnavailableError`."""
+
+    async def put(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
+        """Add or replace a reply, and say whether it is kept. A first one has the parent "".
+
+        It is not kept if its parent is gone, or if its chain would outgrow an equal share of the
+        room, or half of it.
+        """
+
+    async def use(self, owner: str, reply_ids: Sequence[str]) -> list[str]:
+        """Renew those that are not gone or deleted. Gives them and all before, parents first."""
+
+    async def read(
+        self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold
+    ) -> list[Fields]:
+        """Those of these fields that each reply has."""
+
+    async def after(self, owner: str, reply_id: str, most: int) -> list[str]:
+        """At most `most` of the replies that follow one, however far on, parents first."""
+
+    async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
+        """Whether there was such a reply.
+
+        While others follow it, it only gains `DELETED` and loses its `private` fields.
+        """
+
+
+def room_for_replies(capacity: int, unused_by_conversations: int) -> int:
+    return min(capacity // 2, unused_by_conversations)
+
+
+def cost_of(fields: Fields) -> int:
+    return REPLY_OVERHEAD + sum(map(len, fields.values()))
