@@ -15,6 +15,8 @@ from gateway.http.exchange import Exchange
 from gateway.http.link import Link
 from gateway.serving.models import Models
 
+_POLL_SECONDS = 0.02
+
 
 def make_router(models: Models, clients: Clients) -> APIRouter:
     router = APIRouter()
@@ -41,9 +43,20 @@ def make_router(models: Models, clients: Clients) -> APIRouter:
                 is_draining = model.runtime.admission.draining
                 async with asyncio.timeout(exchange.limits.reader_timeout):
                     await socket.close(status.WS_1001_GOING_AWAY if is_draining else 1000)
+                    await _wait_for_the_close(exchange)
         except TimeoutError:
             exchange.connection.transport.abort()
         finally:
             clients.open_requests -= 1
 
     return router
+
+
+async def _wait_for_the_close(exchange: Exchange) -> None:
+    """Only a gateway's answer to our close shows that it has read all that came before.
+
+    If we exited sooner, its next write would fail, and it would lose what it had yet to read.
+    uvicorn gives up on that answer after 10 seconds.
+    """
+    while not exchange.connection.transport.is_closing():
+        await asyncio.sleep(_POLL_SECONDS)

@@ -145,6 +145,26 @@ def test_a_drain_delivers_the_last_steps(new_engine, new_gateway):
     assert back.exit_code() == 0
 
 
+def test_a_drain_waits_for_a_gateway_whose_kernel_already_has_the_last_steps(
+    new_engine, new_gateway
+):
+    engine = new_engine()
+    back = new_gateway([engine])
+    with open_link(back, max_queue=1) as link:
+        for number in range(4):  # After the first of these, the client's library stops reading.
+            submit(link, str(number), max_tokens=1)
+            eventually(lambda: len(engine.requests) > number)  # noqa: B023
+            eventually(lambda: not back.metric("tokenwire_streams"))
+        back.process.send_signal(signal.SIGTERM)
+        time.sleep(2)
+        with contextlib.suppress(ConnectionClosed):
+            link.send(encode(["gone"]))  # A process that has exited answers this with a reset.
+        link.recv()
+        for _ in range(4):
+            assert next_step(link).deltas[0].finish_reason == "length"
+    assert back.exit_code() == 0
+
+
 def test_each_key_has_its_own_cache_over_a_link(new_engine, new_gateway):
     engine = new_engine()
     back = new_gateway([engine], "--api-key", "one", "--api-key", "two")
