@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gateway.protocols import native, openai_chat, openai_completions
+from gateway.protocols import anthropic, native, openai_chat, openai_completions
 from gateway.protocols.base import ErrorShape, WireProtocol
 from gateway.protocols.common import error_body
 from gateway.serving.chat_turn import ChatTurn
@@ -15,7 +15,7 @@ COMPLETION_PROTOCOLS: list[WireProtocol[Any, CompletionInput]] = [
     native.PROTOCOL,
     openai_completions.PROTOCOL,
 ]
-CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [openai_chat.PROTOCOL]
+CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [openai_chat.PROTOCOL, anthropic.PROTOCOL]
 _IN_A_CONVERSATION = re.compile(r"^/conversations/[^/]+")
 
 
