@@ -23,7 +23,8 @@ def make_router(resumable: ResumableStreams, peers: str | None) -> APIRouter:
         if stream := resumable.streams.get(stream_id):
             return stream
         is_foreign = not stream_id.startswith(resumable.tag)
-        if peers and is_foreign and await ask_holder(exchange, peers, stream_id):
+        target = f"/v1/streams/{stream_id}"
+        if peers and is_foreign and await ask_holder(exchange, peers, stream_id, target):
             return None
         raise ApiError(404, "stream_not_found", "There is no such stream, or it has expired.")
 

@@ -1,4 +1,4 @@
-"""The events that a resumable stream keeps. No I/O."""
+"""The events of a kept stream. No I/O."""
 
 from __future__ import annotations
 
@@ -27,14 +27,11 @@ class EventLog:
         """How many of the first events are no longer kept."""
         return self.count + 1 - len(self._ends)
 
-    def add(self, event: bytes) -> bytes:
-        """Keep the event, and return it as it is kept: with its `id:` line."""
+    def add(self, event: bytes) -> None:
         self.count += 1
-        event = b"id: %d\n%b" % (self.count, event)
         self._data += event
         self._ends.append(self._ends[-1] + len(event))
         self.size += len(event) + _OFFSET_BYTES
-        return event
 
     def read(self, after: int, most_bytes: int) -> tuple[bytes, int]:
         """Whole events after number `after`, at least one, and the number of the last."""

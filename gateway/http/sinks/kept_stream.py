@@ -1,23 +1,20 @@
-"""A stream that outlives its connection: a sink that keeps events, and readers that come and go."""
+"""A stream that outlives its connection: events that are kept, and readers that come and go."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
+from collections.abc import Mapping
 from typing import Protocol
 
 from gateway.errors import ApiError, BadRequestError, disconnected
 from gateway.generation.generation import Generation
-from gateway.generation.job import Update
 from gateway.http import chunk_writer
-from gateway.http.accounting import Accounting
 from gateway.http.exchange import Exchange
 from gateway.http.sinks.event_log import EventLog
-from gateway.http.sinks.stream_headers import HeaderGate, start_stream
+from gateway.http.sinks.stream_headers import start_stream
 from gateway.http.step_queue import queue_step
 from gateway.http.watching import WatchConnection
-from gateway.serving.encoding import ReplyEncoder
-from gateway.serving.long_values import MARK
 
 _MAX_READERS = 8
 _STREAM_OVERHEAD = 4096
@@ -27,7 +24,6 @@ _PIECE_BYTES = 64 << 10
 class StreamKeeper(Protocol):
     """What a kept stream needs of `ResumableStreams`, which holds all and limits their memory."""
 
-    accounting: Accounting
     tag: str
     """What the ids of this replica's streams start with."""
 
@@ -41,55 +37,40 @@ class StreamKeeper(Protocol):
 
 
 class KeptStream:
-    """The sink of a resumable stream. It keeps the events, and any connection may read them.
+    """A generation's events, which any connection may read. A subclass is its sink."""
 
-    Its request is counted and logged when the generation ends, whoever reads it.
-    """
+    most_memory = 1 / 16
+    """The part of `--resume-bytes` that its events may take."""
+    least_seconds = 0.0
+    """How long it is kept with no reader, if that is more than `--resume-timeout`."""
+    past_the_end: tuple[str, str | None] = ("Last-Event-ID is past the stream's last event.", None)
+    """The error's message, and the parameter at fault."""
+    when_dropped = "Those events are no longer kept. Use resume_from."
 
-    def __init__(
-        self,
-        keeper: StreamKeeper,
-        exchange: Exchange,
-        generation: Generation,
-        encoder: ReplyEncoder,
-    ) -> None:
+    def __init__(self, keeper: StreamKeeper, owner: str, generation: Generation) -> None:
         self.id = keeper.tag + secrets.token_urlsafe(24)
-        self.owner = exchange.owner
-        self.encoder = encoder
+        """Whoever knows it may read the stream."""
+        self.owner = owner
         self.events = EventLog()
         self.readers: list[KeptStreamReader] = []
-        self.is_opening = True
+        self.may_expire = False
         self.unread_for = 0.0
         self.has_ended = False
+        """Its last event has been added, or is about to be."""
         self.error: ApiError | None = None
         self.keeper = keeper
-        self._request: Exchange | None = exchange
-        self._gate = HeaderGate(generation.job)
         self._generation = generation
 
     @property
     def size(self) -> int:
         return _STREAM_OVERHEAD + self.events.size
 
-    async def open(self, exchange: Exchange) -> None:
-        """Until the client has the address, a disconnect aborts as it does for any stream."""
-        try:
-            with WatchConnection(exchange, lambda: self._generation.end(disconnected())):
-                self.keeper.add(self)
-                await self._generation.start(self)
-                await self._gate.wait()
-                exchange.check_connected()
-        except BaseException:
-            self.discard(disconnected())
-            raise
-        self.is_opening = False
-        exchange.outlives_reply = not self.has_ended
-
-    async def read(self, exchange: Exchange, after: int, headers: dict[str, str]) -> None:
+    async def read(self, exchange: Exchange, after: int, headers: Mapping[str, str]) -> None:
+        """Send all but the first `after` events, and return when the last has gone."""
         if after > self.events.count:
-            raise BadRequestError("Last-Event-ID is past the stream's last event.")
+            raise BadRequestError(*self.past_the_end)
         if after < self.events.dropped:
-            raise _gone()
+            raise self.gone()
         exchange.connection.transport.is_trusted = True
         if len(self.readers) >= _MAX_READERS:  # The oldest is likely a connection that died unseen.
             self.readers.pop(0).exchange.connection.transport.abort()
@@ -106,37 +87,19 @@ class KeptStream:
         self._generation.end(error)
         self.keeper.remove(self)
 
-    def update(self, update: Update) -> None:
-        self._add(self.encoder.event(update))
-        self._gate.heard(update.index)
+    def gone(self) -> ApiError:
+        return ApiError(410, "events_dropped", self.when_dropped)
 
-    def close(self, error: ApiError | None) -> None:
-        self.has_ended, self.error = True, error
-        usage = self._generation.usage()
-        assert self._request is not None
-        request, self._request = self._request, None
-        request.usage = usage
-        if not self.is_opening:
-            request.outcome = error.code if error else "ok"
-            request.release()
-            self.keeper.accounting.account(request)
-        self._add(self.encoder.ending(usage, error))
-        self._gate.ended(error)
-        asyncio.get_running_loop().call_soon(self._generation.dispose)  # Only events are kept.
+    def parting_events(self, error: ApiError) -> bytes:
+        """What one reader is told if it cannot go on. This may raise, to reset its connection."""
+        raise NotImplementedError
 
-    def tick(self, now: float) -> None:
+    def _keep(self, event: bytes) -> None:
+        events, before = self.events, self.events.size
+        events.add(event)
         for reader in self.readers:
-            reader.keep_alive(now)
-
-    def _add(self, event: bytes) -> None:
-        if MARK in event:
-            event = b"".join(self.encoder.long_values.fill_in(event))
-        if event:
-            events, before = self.events, self.events.size
-            event = events.add(event)
-            for reader in self.readers:
-                reader.on_event(event, events.count)
-            self.keeper.grow(self, events.size - before)
+            reader.on_event(event, events.count)
+        self.keeper.grow(self, events.size - before)
 
 
 class KeptStreamReader:
@@ -151,7 +114,7 @@ class KeptStreamReader:
         """For its headers to go, or for its turn to send the next piece."""
         self._done: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, headers: dict[str, str]) -> None:
+    async def run(self, headers: Mapping[str, str]) -> None:
         exchange = self.exchange
         try:
             with WatchConnection(exchange, self.on_disconnect, self.on_writable):
@@ -162,12 +125,15 @@ class KeptStreamReader:
             self.on_disconnect()
         if cause := error or self._stream.error:
             exchange.outcome = cause.code
-        await exchange.end(self._stream.encoder.ending({}, error) if error else b"")
+        await exchange.end(self._stream.parting_events(error) if error else b"")
 
-    def keep_alive(self, now: float) -> None:
+    def is_quiet(self, now: float) -> bool:
+        """Whether it needs a keep-alive."""
         is_idle = not (self._is_waiting or self._done.done())
-        if is_idle and self._writer.is_quiet(now, self.exchange.limits.keep_alive):
-            self._writer.send_chunk(chunk_writer.KEEP_ALIVE_COMMENT)
+        return is_idle and self._writer.is_quiet(now, self.exchange.limits.keep_alive)
+
+    def send_comment(self) -> None:
+        self._writer.send_chunk(chunk_writer.KEEP_ALIVE_COMMENT)
 
     def on_event(self, event: bytes, number: int) -> None:
         """A reader that is up to date needs no search of the log."""
@@ -183,7 +149,7 @@ class KeptStreamReader:
         if self._is_waiting or self._writer.is_full or self._done.done():
             return
         if self._sent < events.dropped:
-            self._done.set_result(_gone())
+            self._done.set_result(self._stream.gone())
             return
         if self._sent < events.count:
             piece, self._sent = events.read(self._sent, _PIECE_BYTES)
@@ -206,7 +172,3 @@ class KeptStreamReader:
         self._is_waiting = False
         self.on_writable()
         chunk_writer.flush()  # Or the next piece would not know that the socket is full.
-
-
-def _gone() -> ApiError:
-    return ApiError(410, "events_dropped", "Those events are no longer kept. Use resume_from.")

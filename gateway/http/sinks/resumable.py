@@ -1,4 +1,4 @@
-"""All resumable streams: finding them, expiring them, and sharing their memory among keys.
+"""All kept streams: finding them, expiring them, and sharing their memory among keys.
 
 Every key is sure of an equal share of `--resume-bytes`. It may use more while there is room, up to
 half where there are several keys, and only that excess is ever taken back for another key.
@@ -14,6 +14,7 @@ from gateway.errors import UnavailableError, disconnected
 from gateway.http.accounting import Accounting
 from gateway.http.exchange import Exchange
 from gateway.http.sinks.kept_stream import KeptStream
+from gateway.http.sinks.resumable_reply import ResumableReply
 from gateway.http.step_queue import queue_step
 from gateway.serving.encoding import Answer
 
@@ -33,7 +34,7 @@ class KeyUsage:
     def __init__(self) -> None:
         self.streams: dict[str, KeptStream] = {}
         self.delivered: dict[str, KeptStream] = {}
-        """Those sent to their end, which are kept only in case their last events were lost."""
+        """Those sent to their end, or stored. They are the first to make room."""
         self.size = 0
 
 
@@ -44,14 +45,13 @@ class ResumableStreams:
         self, accounting: Accounting, *, max_bytes: int, timeout: float, keys: int, address: str
     ) -> None:
         """`keys` is how many API keys there are, and `address` this replica's among its peers."""
-        self.accounting = accounting
+        self._accounting = accounting
         self._timeout = timeout
         self.tag = replica_tag(address)
         self.streams: dict[str, KeptStream] = {}
         self._size = 0
         self._limit = max_bytes
         self._key_limit = self._limit // 2 if keys > 1 else self._limit
-        self._stream_limit = self._limit // 16
         self._share = self._limit // max(keys, 1)
         self._batch = int(self._limit * _FREED_AT_ONCE) + 1
         self._by_owner: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
@@ -66,16 +66,16 @@ class ResumableStreams:
 
     async def answer(self, exchange: Exchange, answer: Answer) -> None:
         generation = await answer.model.prepare(answer.job, exchange)
-        self._admit(self._by_owner[exchange.owner])
-        stream = KeptStream(self, exchange, generation, answer.encoder)
+        self.admit(exchange.owner)
+        stream = ResumableReply(self, self._accounting, exchange, generation, answer.encoder)
         await stream.open(exchange)
         await stream.read(exchange, 0, {"location": f"/v1/streams/{stream.id}"})
 
     def tick(self, seconds: float) -> None:
         for stream in self.streams.values():
-            if stream.readers or stream.is_opening:
+            if stream.readers or not stream.may_expire:
                 continue
-            if stream.unread_for > self._timeout:
+            if stream.unread_for > max(self._timeout, stream.least_seconds):
                 queue_step(partial(self._expire, stream))
             stream.unread_for += seconds
 
@@ -96,10 +96,12 @@ class ResumableStreams:
 
     def grow(self, stream: KeptStream, size: int) -> None:
         """Count bytes that a stream has added, and drop old events if that passes a limit."""
+        if stream.id not in self.streams:
+            return
         usage = self._by_owner[stream.owner]
         usage.size += size
         self._size += size
-        if (excess := stream.events.size - self._stream_limit) > 0:
+        if (excess := stream.events.size - int(self._limit * stream.most_memory)) > 0:
             self._count(usage, -stream.events.drop_oldest(excess + self._batch // 16))
         if usage.size > self._key_limit:
             self._shrink(usage, self._key_limit - self._batch)
@@ -108,7 +110,9 @@ class ResumableStreams:
             excess = self._size - self._limit + self._batch
             self._shrink(largest, max(largest.size - excess, self._share - self._share // 64))
 
-    def _admit(self, usage: KeyUsage) -> None:
+    def admit(self, owner: str) -> None:
+        """Make room for another stream of this key, or raise."""
+        usage = self._by_owner[owner]
         if usage.size >= (most := int(self._key_limit * _ADMITTED)):
             self._forget_delivered(usage, most - self._batch)
         if self._size >= (full := int(self._limit * _ADMITTED)):
@@ -117,7 +121,7 @@ class ResumableStreams:
                 excess = self._size - full + self._batch
                 self._forget_delivered(other, max(other.size - excess, floor))
         if usage.size >= most or (self._size >= full and usage.size >= self._share * _ADMITTED):
-            message = "There is no room for another resumable stream. Read or delete some."
+            message = "There is no room to keep another stream's events. Read or delete some."
             raise UnavailableError("overloaded", message)
 
     def _shrink(self, usage: KeyUsage, target: int) -> None:
