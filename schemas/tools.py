@@ -185,14 +185,17 @@ FunctionChoice = Annotated[
 ]
 
 
+Arguments = Annotated[
+    str | dict[str, Any],
+    BeforeValidator(lambda v: v if isinstance(v, str | dict) else to_json(v).decode()),
+]
+
+
 class FunctionCall(LenientSchema):
     """The function that an earlier reply called. Arguments that are no object count as text."""
 
     name: str
-    arguments: Annotated[
-        str | dict[str, Any],
-        BeforeValidator(lambda v: v if isinstance(v, str | dict) else to_json(v).decode()),
-    ] = "{}"
+    arguments: Arguments = "{}"
 
 
 class FunctionToolCall(LenientSchema):

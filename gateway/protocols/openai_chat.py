@@ -100,6 +100,9 @@ class ChatCompletionEncoder(OpenAIEncoder):
     def waiting(self) -> bytes:
         return b""
 
+    def gather(self, update: Update, events: list[PartEvent]) -> None:
+        return
+
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
         if self._prompt_width is not None and not update.index:
             self._prompt_scores = self._prompt_logprobs(update, self._prompt_width)

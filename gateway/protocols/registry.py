@@ -8,6 +8,7 @@ from typing import Any
 from gateway.protocols import anthropic, native, openai_chat, openai_completions
 from gateway.protocols.base import ErrorShape, WireProtocol
 from gateway.protocols.common import error_body
+from gateway.protocols.responses import protocol as responses
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.completion import CompletionInput
 
@@ -15,7 +16,11 @@ COMPLETION_PROTOCOLS: list[WireProtocol[Any, CompletionInput]] = [
     native.PROTOCOL,
     openai_completions.PROTOCOL,
 ]
-CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [openai_chat.PROTOCOL, anthropic.PROTOCOL]
+CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [
+    openai_chat.PROTOCOL,
+    responses.PROTOCOL,
+    anthropic.PROTOCOL,
+]
 _IN_A_CONVERSATION = re.compile(r"^/conversations/[^/]+")
 
 

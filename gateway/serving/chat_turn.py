@@ -49,6 +49,8 @@ class ChatTurn:
     """Names of what the request had and the protocol left out. A header tells the client."""
     keep: Keeping | None = None
     """If the reply, which then has one choice, is to be stored under an id of its own."""
+    refusal_events: Callable[[ApiError], bytes] = lambda _: b""
+    """A whole stream to send in place of an error's status, for clients that need it so."""
 
 
 async def run_chat_turn(
@@ -244,7 +246,9 @@ class ParsedReply:
         return self._encoder.ending(usage, error)
 
     def gather(self, update: Update) -> None:
-        self._messages[update.index].add(self._parse(update))
+        events = self._parse(update)
+        self._messages[update.index].add(events)
+        self._encoder.gather(update, events)
 
     def choice(self, update: Update) -> dict[str, Any]:
         self._name_the_finish(update)

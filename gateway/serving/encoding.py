@@ -73,6 +73,9 @@ class ChatEncoder(Encoder, Protocol):
     def waiting(self) -> bytes:
         """An event for a stream that has been quiet. Empty if an SSE comment will do."""
 
+    def gather(self, update: Update, events: list[PartEvent]) -> None:
+        """What `event` would be given, for a collected reply. Most encoders need only `choice`."""
+
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
         """One choice of a collected reply: all of its updates merged, and their events folded."""
 

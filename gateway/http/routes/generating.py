@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 from gateway.caller import Hold
 from gateway.conversations.chain import Chain
 from gateway.conversations.conversations import Conversations
+from gateway.errors import ApiError
 from gateway.http.exchange import Exchange
 from gateway.http.route import add_post, new_router, streams
 from gateway.http.routes.conversations import add_chat_route, conversation_of
@@ -56,7 +57,11 @@ def make_router(
                 turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
                 send = partial(send_answer, exchange)
                 conversation = conversation_of(request, conversations, model)
-                await run_chat_turn(turn, model, exchange, send, conversation, chain)
+                try:
+                    await run_chat_turn(turn, model, exchange, send, conversation, chain)
+                except ApiError as error:
+                    if not await _refuse_in_a_stream(exchange, turn, error):
+                        raise
 
         add_chat_route(router, chat, protocol.request_schema, **_described(protocol))
 
@@ -89,6 +94,15 @@ def make_router(
         if chat_protocol.counting:
             add_counting(chat_protocol, chat_protocol.counting)
     return router
+
+
+async def _refuse_in_a_stream(exchange: Exchange, turn: ChatTurn, error: ApiError) -> bool:
+    """False if the error is to have its own status, or comes too late for either."""
+    if not turn.stream or exchange.status or not (events := turn.refusal_events(error)):
+        return False
+    exchange.outcome = error.code
+    await exchange.reply(events, headers={"content-type": "text/event-stream"})
+    return True
 
 
 def _described(protocol: WireProtocol[Any, Any]) -> dict[str, Any]:

@@ -116,8 +116,8 @@ class StreamedReply(ConnectedReply):
                 await self._write(self._last_events)
         if error:
             exchange.outcome = error.code
-        # A short reply goes in one write.
-        await exchange.end(self._take_unwritten() + self._encoder.ending(self._usage(), error))
+        await self._write([self._encoder.ending(self._usage(), error)])
+        await exchange.end(self._take_unwritten())  # A short reply goes in this one write.
 
     def _event(self, update: Update) -> bytes:
         event = self._encoder.event(update)

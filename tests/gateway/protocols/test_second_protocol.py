@@ -71,6 +71,9 @@ class TalkEncoder:
     def ending(self, usage, error):
         return sse(error_shape(error) if error else usage)
 
+    def gather(self, update, events):
+        return
+
     def choice(self, update, message):
         return {
             "parts": [type(part).__name__ for part in message.parts],

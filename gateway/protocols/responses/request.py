@@ -1,0 +1,89 @@
+"""A request to `/v1/responses` as a neutral turn."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from gateway.chat.messages import ChatInput, Message, Text
+from gateway.errors import BadRequestError
+from gateway.generation.options import ANY_JSON_OBJECT, GenerationOptions, schema_grammar
+from gateway.protocols.common import decode_options
+from gateway.protocols.custom_tools import as_sent_back
+from gateway.protocols.responses import stored
+from gateway.protocols.responses.encoder import Order, ResponseEncoder, overflow_events
+from gateway.protocols.responses.history import FoldedItems
+from gateway.protocols.responses.ids import new_response_id
+from gateway.protocols.responses.tools import Toolbox
+from gateway.serving.chat_turn import ChatTurn
+from gateway.serving.keeping import Keeping, Recall, Recalled
+from schemas.base import ignored_fields
+from schemas.messages import MAX_MESSAGES
+from schemas.responses import ResponsesRequest
+
+
+def decode(body: ResponsesRequest) -> Recall[ChatTurn]:
+    return Recall(
+        previous=body.previous_response_id or None,
+        documents=stored.documents_named_by(body.input),
+        then=partial(_turn, body),
+    )
+
+
+def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
+    history = stored.history_of(body.previous_response_id, recalled)
+    items = stored.without_references(body.input, recalled)
+    options, folded = _options(body), FoldedItems(items)
+    toolbox = Toolbox([*body.tools, *stored.carried_tools(history), *folded.tools])
+    chat = ChatInput(
+        messages=_with_instructions(body, history.messages + folded.messages),
+        parallel_calls=body.parallel_tool_calls,
+        answer_grammar=options.grammar,
+        reasoning_effort=body.reasoning.effort,
+        variables=body.chat_template_kwargs,
+    )
+    response_id, keep = new_response_id(), None
+    if body.store:
+        carried = stored.carry_tools(folded.tools)
+        keep = Keeping(id=response_id, messages=folded.messages, carried=carried)
+    order, custom_names = Order(response_id, body, items, toolbox, keep), toolbox.custom_names
+    hosted = [f"tools[type={kind}]" for kind in toolbox.hosted]
+    return ChatTurn(
+        toolbox.offer(chat, body.tool_choice),
+        options,
+        body.stream,
+        partial(ResponseEncoder, order),
+        as_sent_back=partial(as_sent_back, custom_names) if custom_names else None,
+        ignored=[*hosted, *folded.ignored, *ignored_fields(body)],
+        keep=keep,
+        refusal_events=partial(overflow_events, order),
+    )
+
+
+def _with_instructions(body: ResponsesRequest, messages: list[Message]) -> list[Message]:
+    if not messages:
+        raise BadRequestError("input must have at least one message.", "input")
+    if len(messages) > MAX_MESSAGES:
+        message = f"The history has {len(messages)} messages, and may have {MAX_MESSAGES}."
+        raise BadRequestError(message, "input")
+    if body.instructions:
+        return [Message("system", (Text(body.instructions),)), *messages]
+    return messages
+
+
+def _options(body: ResponsesRequest) -> GenerationOptions:
+    if (body.prompt_cache_options or {}).get("prewarm"):
+        message = "prewarm is not supported. Ask for one output token to fill the cache."
+        raise BadRequestError(message, "prompt_cache_options.prewarm")
+    options = decode_options(body)
+    options.max_tokens = body.max_output_tokens or body.max_tokens
+    if body.shows_logprobs:
+        options.logprobs = body.top_logprobs
+    if (given := body.text.format).type != "text":
+        if options.grammar is not None:
+            message = "Give text.format or structured_outputs, not both."
+            raise BadRequestError(message, "structured_outputs")
+        schema = given.definition
+        options.grammar = (
+            ANY_JSON_OBJECT if schema is None else schema_grammar(schema, "text.format")
+        )
+    return options
