@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gateway.protocols.anthropic.decoding import decode, decode_for_counting
+from gateway.protocols.anthropic.decoding import decode
 from gateway.protocols.anthropic.errors import error_shape
 from gateway.protocols.base import Counting, WireProtocol
 from schemas.anthropic import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
@@ -15,7 +15,7 @@ PROTOCOL = WireProtocol(
     counting=Counting(
         path="/v1/messages/count_tokens",
         request_schema=CountTokensRequest,
-        decode=decode_for_counting,
+        decode=decode,
         reply=lambda count: {"input_tokens": count},
         reply_schema=TokenCount,
     ),

@@ -11,36 +11,58 @@ from gateway.errors import BadRequestError
 from gateway.generation.options import GenerationOptions, schema_grammar
 from gateway.protocols.anthropic.blocks import Display, as_sent_back
 from gateway.protocols.anthropic.encoder import MessageEncoder
-from gateway.protocols.anthropic.history import decode_history
-from gateway.protocols.anthropic.tools import decode_tools, with_tool_choice
+from gateway.protocols.anthropic.history import decode_messages, instructions, system_messages
+from gateway.protocols.anthropic.threads import ID_PREFIX, Setup, earlier_turns, previous_id
+from gateway.protocols.anthropic.tools import server_tools, with_tool_choice, with_tools
 from gateway.protocols.common import decode_sampler
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.json_text import new_id
 from schemas.anthropic import CountTokensRequest, MessagesRequest
+from gateway.serving.keeping import Keeping, Recall, Recalled
+from schemas.messages import MAX_MESSAGES
+from msgspec.structs import replace
 from schemas.base import ignored_fields
 
 
-def decode(body: MessagesRequest) -> ChatTurn:
-    options = decode_sampler(body)
-    options.stop = body.stop_sequences
-    return _turn(body, options, stream=body.stream, shows_ids=body.return_token_ids)
+def decode(body: CountTokensRequest) -> Recall[ChatTurn]:
+    """For a request to answer, or one whose tokens are only counted."""
+    return Recall(previous=previous_id(body), then=partial(_turn, body))
 
 
-def decode_for_counting(body: CountTokensRequest) -> ChatTurn:
-    return _turn(body, GenerationOptions(model=body.model), stream=False, shows_ids=False)
+def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
+    old_setup, earlier = earlier_turns(body, recalled)
+    setup = with_tools(old_setup, body)
+    if "system" in body.model_fields_set:
+        setup = replace(setup, instructions=instructions(body.system))
+    new = decode_messages(body.messages)
+    message_id = ID_PREFIX + new_id()
 
-
-def _turn(
-    body: CountTokensRequest, options: GenerationOptions, *, stream: bool, shows_ids: bool
-) -> ChatTurn:
+    options, stream, shows_ids = GenerationOptions(model=body.model), False, False
+    if isinstance(body, MessagesRequest):
+        options = replace(decode_sampler(body), stop=body.stop_sequences)
+        stream, shows_ids = body.stream, body.return_token_ids
+    turn = ChatTurn(
+        _chat(body, setup, earlier + new),
+        options,
+        stream,
+        partial(MessageEncoder, message_id, _display(body), shows_ids),
+        None if stream else as_sent_back,
+        ignored=ignored_fields(body) + server_tools(body),
+    )
     if body.thread:
-        raise BadRequestError("No threads.", "thread", "thread_unsupported_request")
-    tools, left_out = decode_tools(body)
-    messages = decode_history(body.system, body.messages)
-    is_prefilled = _is_prefill(messages[-1])
+        carried = b"" if earlier and setup == old_setup else setup.encode()
+        turn.keep = Keeping(id=message_id, messages=new, carried=carried)
+    return turn
+
+
+def _chat(body: CountTokensRequest, setup: Setup, messages: list[Message]) -> ChatInput:
+    if len(messages) > MAX_MESSAGES:
+        reason = f"At most {MAX_MESSAGES} are allowed, and each tool_result counts as one."
+        raise BadRequestError(f"messages: {reason}", "messages")
+    is_prefilled, removed = _is_prefill(messages[-1]), set(setup.removed)
     chat = ChatInput(
-        messages=messages,
-        tools=tools,
+        messages=system_messages(setup.instructions) + messages,
+        tools=[tool for tool in setup.tools if tool.name not in removed],
         answer_grammar=_grammar(body),
         reasoning_effort=_effort(body),
         wants_thinking=body.thinking is not None and body.thinking.type != "disabled",
@@ -48,14 +70,7 @@ def _turn(
         opens_reply=not is_prefilled,
         continues_last_message=is_prefilled,
     )
-    return ChatTurn(
-        with_tool_choice(chat, body.tool_choice),
-        options,
-        stream,
-        partial(MessageEncoder, f"msg_{new_id()}", _display(body), shows_ids),
-        None if stream else as_sent_back,
-        ignored=ignored_fields(body) + left_out,
-    )
+    return with_tool_choice(chat, body.tool_choice)
 
 
 def _is_prefill(last: Message) -> bool:

@@ -8,17 +8,14 @@ from gateway.chat.messages import Message, Part, Reasoning, Text, ToolCall, Tool
 from gateway.errors import BadRequestError
 from gateway.protocols.encoded_reasoning import decode_reasoning
 from schemas import anthropic_blocks as wire
-from schemas.messages import MAX_MESSAGES
 
 _BILLING_LINE = "x-anthropic-billing-header"
 _ERROR_IS_NAMED_WITHIN = 24
 """As in `<tool_use_error>` and `TimeoutError:`."""
 
 
-def decode_history(
-    system: Sequence[wire.TextBlock], messages: Sequence[wire.InputMessage]
-) -> list[Message]:
-    history = _instructions(system)
+def decode_messages(messages: Sequence[wire.InputMessage]) -> list[Message]:
+    history: list[Message] = []
     last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=-1)
     for number, message in enumerate(messages):
         if message.role == "user":
@@ -26,10 +23,7 @@ def decode_history(
         elif message.role == "assistant":
             history.append(_reply(message.content))
         elif message.clear_at == "never" or number > last_user:
-            history += _instructions(block for block in message.content if block.type == "text")
-        if len(history) > MAX_MESSAGES:
-            reason = f"At most {MAX_MESSAGES} are allowed, and each tool_result counts as one."
-            raise BadRequestError(f"messages: {reason}", "messages")
+            history += system_messages(instructions(b for b in message.content if b.type == "text"))
     if history and history[-1].role == "assistant" and not any(map(_says_any, history[-1].parts)):
         history.pop()  # An empty prefill is none.
     if not history:
@@ -37,11 +31,7 @@ def decode_history(
     return history
 
 
-def _says_any(part: Part) -> bool:
-    return isinstance(part, ToolCall) or bool(part.text)
-
-
-def _instructions(blocks: Iterable[wire.TextBlock]) -> list[Message]:
+def instructions(blocks: Iterable[wire.TextBlock]) -> str:
     """The billing line is for Anthropic. It may differ each time, which would spoil the cache."""
     texts = []
     for block in blocks:
@@ -49,7 +39,15 @@ def _instructions(blocks: Iterable[wire.TextBlock]) -> list[Message]:
             texts.append(block.text)
         elif rest := block.text.partition("\n")[2].lstrip("\r\n"):
             texts.append(rest)
-    return [Message("system", (Text("\n".join(texts)),))] if any(texts) else []
+    return "\n".join(texts)
+
+
+def system_messages(text: str) -> list[Message]:
+    return [Message("system", (Text(text),))] if text else []
+
+
+def _says_any(part: Part) -> bool:
+    return isinstance(part, ToolCall) or bool(part.text)
 
 
 def _results_and_text(message: wire.UserMessage) -> Iterator[Message]:

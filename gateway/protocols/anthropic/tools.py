@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gateway.chat.messages import ChatInput, NamedTool, Tool
 from gateway.errors import BadRequestError, quoted
+from gateway.protocols.anthropic.threads import Setup
 from gateway.protocols.function_tools import function_tool
 from gateway.serving.json_text import to_json
 from schemas import anthropic_tools as wire
@@ -15,38 +16,37 @@ from schemas.anthropic import CountTokensRequest
 from schemas.tools import MAX_TOOLS
 
 
-def decode_tools(body: CountTokensRequest) -> tuple[list[Tool], list[str]]:
-    """The tools that the model has after the last message, and the names of those left out."""
-    tools = {tool.name: _tool(tool) for tool in body.tools if isinstance(tool, wire.ClientTool)}
-    left_out = [tool.type for tool in body.tools if isinstance(tool, wire.ServerTool)]
-    if len(tools) + len(left_out) < len(body.tools):
-        raise BadRequestError("tools: Tool names must be unique.", "tools")
-    removed = set()
-    for change in tool_changes(body):
+def with_tools(setup: Setup, body: CountTokensRequest) -> Setup:
+    """The request's own tools in place of a thread's, and then the changes in its messages."""
+    if "tools" in body.model_fields_set:
+        own = [_tool(tool) for tool in body.tools if isinstance(tool, wire.ClientTool)]
+        setup = replace(setup, tools=own, removed=[])
+    tools, removed = {tool.name: tool for tool in setup.tools}, set(setup.removed)
+    if len(tools) < len(setup.tools):
+        raise BadRequestError("tools: Each must have a name of its own.", "tools")
+    for change in _changes(body):
         named = change.tool
-        if named.type == "tool_reference":
-            if change.type == "tool_removal":
-                removed.add(named.name)
-            elif named.name in tools:
-                removed.discard(named.name)
-            else:
-                message = f"A tool_addition names {quoted(named.name)}, which is not in tools."
-                raise BadRequestError(message, "messages")
-        elif isinstance(added := named.definition, wire.ClientTool):
-            tools[added.name] = _tool(added)
-            removed.discard(added.name)
+        if named.type == "tool_definition":
+            if isinstance(added := named.definition, wire.ClientTool):
+                tools[added.name] = _tool(added)
+                removed.discard(added.name)
+        elif change.type == "tool_removal":
+            removed.add(named.name)
+        elif named.name in tools:
+            removed.discard(named.name)
         else:
-            left_out.append(added.type)
+            message = f"A tool_addition names {quoted(named.name)}, which is not in tools."
+            raise BadRequestError(message, "messages")
     if len(tools) > MAX_TOOLS:
         raise BadRequestError(f"With those added, there are over {MAX_TOOLS} tools.", "messages")
-    kept = [tool for name, tool in tools.items() if name not in removed]
-    return kept, [f"tools.{kind}" for kind in left_out]
+    return replace(setup, tools=list(tools.values()), removed=sorted(tools.keys() & removed))
 
 
-def tool_changes(body: CountTokensRequest) -> Iterator[wire.ToolChangeBlock]:
-    for message in body.messages:
-        if message.role == "system":
-            yield from (block for block in message.content if block.type != "text")
+def server_tools(body: CountTokensRequest) -> list[str]:
+    """The names, for the header of ignored fields, of the tools that nobody here could run."""
+    added = [c.tool.definition for c in _changes(body) if c.tool.type == "tool_definition"]
+    tools = [*body.tools, *added]
+    return [f"tools[type={tool.type}]" for tool in tools if isinstance(tool, wire.ServerTool)]
 
 
 def with_tool_choice(chat: ChatInput, choice: wire.ToolChoice | None) -> ChatInput:
@@ -69,3 +69,9 @@ def _tool(tool: wire.ClientTool) -> Tool:
 
 def _examples(inputs: Iterable[object]) -> Iterator[str]:
     return (f"Example input: {to_json(example).decode()}" for example in inputs)
+
+
+def _changes(body: CountTokensRequest) -> Iterator[wire.ToolChangeBlock]:
+    for message in body.messages:
+        if message.role == "system":
+            yield from (block for block in message.content if block.type != "text")

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.chat.messages import Reasoning, Text
 from gateway.engines.base import Delta
-from gateway.protocols.anthropic.history import decode_history
+from gateway.protocols.anthropic.history import decode_messages
 from harness.scripted import HANG
 from schemas.anthropic import MessagesRequest
 from tests.support.anthropic_api import (
@@ -106,7 +106,7 @@ def test_omitted_thinking_comes_back_in_its_signature(gateway, engine, ids, stre
     content = reply(gateway, stream, thinking={"type": "adaptive", "display": "omitted"})["content"]
     assert [block.get("thinking", block.get("text")) for block in content] == ["", "two"]
     body = MessagesRequest(**request(messages=[*HI, {"role": "assistant", "content": content}]))
-    assert decode_history([], body.messages)[-1].parts == (Reasoning("one 철"), Text("two"))
+    assert decode_messages(body.messages)[-1].parts == (Reasoning("one 철"), Text("two"))
 
 
 @both_ways
