@@ -20,6 +20,7 @@ from gateway.serving.json_text import to_json
 _SUMMARY = "Give a prompt as text or token ids, and stream back ids, text or both."
 _EXPOSED = [
     "location",
+    "request-id",
     "retry-after",
     "x-request-id",
     "x-ignored-fields",
@@ -68,6 +69,7 @@ def make_app(
 async def _no_such_route(request: Request, caught: HTTPException) -> Response:
     code = "method_not_allowed" if caught.status_code == 405 else "not_found"
     error = ApiError(caught.status_code, code, f"{caught.detail}. The routes are listed at /docs.")
-    Exchange.of(request).outcome = code
-    body = to_json(error_shape_of(request.scope["path"])(error))
+    exchange = Exchange.of(request)
+    exchange.outcome = code
+    body = to_json(error_shape_of(request.scope["path"], exchange.headers)(error))
     return Response(body, error.status, caught.headers, "application/json")

@@ -79,6 +79,5 @@ async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
         exchange.status, exchange.outcome = refusal.status, refusal.code
     else:
         headers = _EXTRA_HEADERS.get(error.status, {})
-        await exchange.reply(
-            to_json(error_shape_of(exchange.scope["path"])(error)), error.status, headers
-        )
+        shape = error_shape_of(exchange.scope["path"], exchange.headers)
+        await exchange.reply(to_json(shape(error)), error.status, headers)

@@ -11,7 +11,7 @@ from gateway.serving.models import Models
 from schemas.tokenizer import ModelCard, ModelList
 
 
-def model_list(models: Models, query: Mapping[str, str] = {}) -> dict[str, Any]:
+def model_list(models: Models, query: Mapping[str, str]) -> dict[str, Any]:
     """All of them, unless `query` asks for a page by Anthropic's parameters."""
     cards = list(_cards(models))
     if "after_id" in query:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from gateway.protocols import anthropic, native, openai_chat, openai_completions
@@ -24,9 +25,14 @@ CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [
 _IN_A_CONVERSATION = re.compile(r"^/conversations/[^/]+")
 
 
-def error_shape_of(path: str) -> ErrorShape:
-    """For a request's path, which may be that of a protocol under a conversation."""
+def error_shape_of(path: str, header_names: Container[bytes] = ()) -> ErrorShape:
+    """For a request's path, which may be that of a protocol under a conversation.
+
+    On any other path, such as the model list, Anthropic's clients are known by a header.
+    """
     path = _IN_A_CONVERSATION.sub("", path)
     protocols: list[WireProtocol[Any, Any]] = [*COMPLETION_PROTOCOLS, *CHAT_PROTOCOLS]
     shapes = (p.error_shape for p in protocols if f"{path}/".startswith(f"{p.path}/"))
-    return next(shapes, error_body)
+    return next(
+        shapes, anthropic.error_shape if b"anthropic-version" in header_names else error_body
+    )

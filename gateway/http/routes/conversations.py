@@ -60,7 +60,7 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
     @router.get(f"{CONVERSATION_PATH}/v1/models", response_model=ModelList)
     async def list_conversation_models(request: Request, conversation_id: str) -> dict[str, Any]:
         """As `/v1/models`, for a client whose base URL is a conversation."""
-        return model_list(models)
+        return model_list(models, request.query_params)
 
     @router.get(f"{CONVERSATION_PATH}/v1/models/{{name:path}}", response_model=ModelCard)
     async def read_conversation_model(request: Request, conversation_id: str, name: str) -> Any:

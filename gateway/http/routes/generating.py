@@ -48,6 +48,7 @@ def make_router(
     ) -> tuple[ChatTurn, ServedModel, Chain]:
         turn, earlier = await recall(decoded, conversations, exchange, hold)
         model = models.find(turn.options.model)
+        turn.chat = model.require_dialect().with_thinking(turn.chat)
         return turn, model, Chain(conversations, exchange, model.info.root, earlier)
 
     def add_chat(protocol: WireProtocol[Any, ChatTurn]) -> None:

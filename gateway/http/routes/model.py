@@ -41,7 +41,7 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
     @router.get("/v1/models", response_model=ModelList)
     async def list_models(request: Request) -> dict[str, Any]:
         """The model, and the LoRA adapters that its engines have loaded."""
-        return model_list(models)
+        return model_list(models, request.query_params)
 
     @router.get("/v1/models/{name:path}", response_model=ModelCard)
     async def read_model(request: Request, name: str) -> Any:

@@ -7,6 +7,8 @@ from gateway.protocols.anthropic.errors import error_shape
 from gateway.protocols.base import Counting, WireProtocol
 from schemas.anthropic import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
 
+__all__ = ["PROTOCOL", "error_shape"]
+
 PROTOCOL = WireProtocol(
     path="/v1/messages",
     request_schema=MessagesRequest,

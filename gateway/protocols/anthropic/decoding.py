@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from gateway.chat.messages import ChatInput, Message
 from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError
@@ -17,11 +19,10 @@ from gateway.protocols.anthropic.tools import server_tools, with_tool_choice, wi
 from gateway.protocols.common import decode_sampler
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.json_text import new_id
-from schemas.anthropic import CountTokensRequest, MessagesRequest
 from gateway.serving.keeping import Keeping, Recall, Recalled
-from schemas.messages import MAX_MESSAGES
-from msgspec.structs import replace
+from schemas.anthropic import CountTokensRequest, MessagesRequest
 from schemas.base import ignored_fields
+from schemas.messages import MAX_MESSAGES
 
 
 def decode(body: CountTokensRequest) -> Recall[ChatTurn]:
