@@ -62,6 +62,10 @@ class Stream:
             text, self._pending, self._ready, self._shortcuts = shortcut
         return text
 
+    def peek(self, token_id: int) -> str | None:
+        """The text of an id that `push` would give at once, changing nothing. None if unsure."""
+        return self._ready[token_id] if 0 <= token_id < len(self._ready) else None
+
     def flush(self) -> str:
         """End the stream and return what was held back. A cut character gives one U+FFFD."""
         if self.stopped is not None:

@@ -16,6 +16,9 @@ from gateway.chat.messages import Message, Part, Reasoning, Text, ToolCall
 
 PartKind = Literal["text", "reasoning", "call"]
 
+_LONGEST_GROWTH = 256
+"""A parser may let go of much text at once, and a fast path does not check an event's size."""
+
 
 class PartStart(msgspec.Struct, gc=False):
     """A new part. A call has its id and name from the start, and its arguments follow."""
@@ -44,35 +47,54 @@ PartEvent = PartStart | PartDelta | PartEnd
 
 
 class EventWriter:
-    """Takes what a parser finds, and adds the starts and ends that belong around it."""
+    """Takes what a parser finds, and adds the starts and ends that belong around it.
 
-    __slots__ = ("_events", "_open")
+    All that a part gains between two calls of `take` is one delta.
+    """
+
+    __slots__ = ("_events", "_texts", "open_kind")
 
     def __init__(self) -> None:
         self._events: list[PartEvent] = []
-        self._open: PartKind | None = None
+        self._texts: list[str] = []
+        """What the open part has gained since the last of `_events`."""
+        self.open_kind: PartKind | None = None
 
     def add(self, kind: PartKind, text: str) -> None:
         """Grow the open part if it is of this kind, and else start one."""
-        if kind != self._open:
+        if kind != self.open_kind:
             self.start(PartStart(kind))
-        self._events.append(PartDelta(kind, text))
+        self._texts.append(text)
 
     def start(self, start: PartStart) -> None:
         self.end()
         self._events.append(start)
-        self._open = start.kind
+        self.open_kind = start.kind
 
     def end(self, *, is_whole: bool = True) -> None:
         """End the open part, if there is one."""
-        if self._open is not None:
-            self._events.append(PartEnd(self._open, self._open == "call" and not is_whole))
-            self._open = None
+        if (kind := self.open_kind) is not None:
+            self._add_delta()
+            self._events.append(PartEnd(kind, kind == "call" and not is_whole))
+            self.open_kind = None
 
     def take(self) -> list[PartEvent]:
         """The events since the last call."""
+        self._add_delta()
         events, self._events = self._events, []
         return events
+
+    def take_growth(self) -> str:
+        """In place of `take`, if that would give one short delta: its text. Else nothing."""
+        if self._events or len(text := "".join(self._texts)) > _LONGEST_GROWTH:
+            return ""
+        self._texts.clear()
+        return text
+
+    def _add_delta(self) -> None:
+        if self._texts and self.open_kind:
+            self._events.append(PartDelta(self.open_kind, "".join(self._texts)))
+            self._texts.clear()
 
 
 class MessageBuilder:
@@ -93,6 +115,10 @@ class MessageBuilder:
                 self._start, self._text = event, StringIO()
             else:
                 self._parts.append(_whole_part(self._start, self._text.getvalue()))
+
+    def grow(self, text: str) -> None:
+        """As `add` does for one delta."""
+        self._text.write(text)
 
     def message(self) -> Message:
         """The parts that have ended."""

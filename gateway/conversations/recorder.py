@@ -21,7 +21,9 @@ class SampledReply:
     finish_reason: str
 
 
-class _ChoiceSoFar:
+class RecordedChoice:
+    """What one choice has said so far."""
+
     __slots__ = ("finish_reason", "logprobs", "message", "token_ids")
 
     def __init__(self) -> None:
@@ -29,6 +31,20 @@ class _ChoiceSoFar:
         self.token_ids = array("I")
         self.logprobs = array("d")
         self.finish_reason = ""
+
+    def observe(self, update: Update, events: list[PartEvent]) -> None:
+        self.message.add(events)
+        self.token_ids.fromlist(update.token_ids)
+        for info in update.infos or ():
+            self.logprobs.append(info.logprob)
+        if update.finish_reason:
+            self.finish_reason = update.finish_reason
+
+    def grow(self, token_id: int, logprob: float, text: str) -> None:
+        """As `observe` does for one id that adds `text` to the open part."""
+        self.message.grow(text)
+        self.token_ids.append(token_id)
+        self.logprobs.append(logprob)
 
     def reply(self, as_sent_back: Callable[[Message], Message] | None) -> SampledReply:
         message = self.message.message()
@@ -41,22 +57,13 @@ class Recorder:
     """Observes one turn's reply, whichever protocol carries it."""
 
     def __init__(self, choices: int) -> None:
-        self._choices = [_ChoiceSoFar() for _ in range(choices)]
+        self.choices = [RecordedChoice() for _ in range(choices)]
         self.as_sent_back: Callable[[Message], Message] | None = None
         """For a protocol whose client gets less of a message than the events hold."""
 
-    def observe(self, update: Update, events: list[PartEvent]) -> None:
-        choice = self._choices[update.index]
-        choice.message.add(events)
-        choice.token_ids.fromlist(update.token_ids)
-        for info in update.infos or ():
-            choice.logprobs.append(info.logprob)
-        if update.finish_reason:
-            choice.finish_reason = update.finish_reason
-
     def count_ids(self) -> int:
-        return sum(len(choice.token_ids) for choice in self._choices)
+        return sum(len(choice.token_ids) for choice in self.choices)
 
     def replies(self) -> list[SampledReply]:
         """Every choice, once all have finished."""
-        return [choice.reply(self.as_sent_back) for choice in self._choices]
+        return [choice.reply(self.as_sent_back) for choice in self.choices]

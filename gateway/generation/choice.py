@@ -167,8 +167,8 @@ class Choice:
                     output.append(token_id)
                     counters.completion_tokens += 1
                     text = "" if stream is None else stream.push(token_id)
-                    if not fast_path.send(token_id, text):
-                        self._fast_path = self._sink.update(Update(self._index, ids, text))
+                    if not fast_path.send(token_id, text, delta.infos):
+                        self._pass_on(Update(self._index, ids, text), delta)
                 elif not self._advance(delta):
                     return
             if delta.failure and not self.finished:
@@ -191,11 +191,14 @@ class Choice:
         self._on_delta(delta, now)
 
     def _advance(self, delta: Delta) -> bool:
-        """Pass on any delta that the fast path does not take. False if it ended the output."""
+        """Take any delta that the fast path does not. False if it ended the output."""
         if self.finished:
             return False
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
+        return self._pass_on(update, delta)
+
+    def _pass_on(self, update: Update, delta: Delta) -> bool:
         if delta.cached_tokens is not None and self.cached_tokens is None:
             self.cached_tokens = delta.cached_tokens
         update.prompt_scores = delta.prompt_scores

@@ -48,11 +48,6 @@ class Job:
     """The logprobs of prompt ids and of their alternatives, over all the choices."""
 
     @property
-    def allows_fast_path(self) -> bool:
-        """Whether an id needs nothing but its text: no match with stop strings, and no logprob."""
-        return not self.stop and self.requests[0].sampling.logprobs is None
-
-    @property
     def memory(self) -> int:
         """An estimate of the bytes that it takes while it runs, for the budget."""
         return (
@@ -89,15 +84,18 @@ class Update(msgspec.Struct, gc=False):
 class TokenFastPath(Protocol):
     """Sends an update that is only one id and its text, at less cost than `Sink.update`."""
 
-    def send(self, token_id: int, text: str) -> bool:
-        """False if it cannot now. Then the update must go to the sink."""
+    def send(self, token_id: int, text: str, infos: list[TokenInfo] | None) -> bool:
+        """False if it cannot. Then the update must go to the sink."""
 
 
 class Sink(Protocol):
     """Where a generation writes. The step loop calls it, so it must never wait."""
 
     def update(self, update: Update) -> TokenFastPath | None:
-        """May return a fast path, which that choice can use until its next call here."""
+        """May return a fast path, which that choice can use until its next call here.
+
+        A job with stop strings must get none, as a choice looks for no match on that path.
+        """
 
     def close(self, error: ApiError | None) -> None:
         """The last call: all choices have finished, or `error` ended them."""

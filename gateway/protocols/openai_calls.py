@@ -46,10 +46,18 @@ class CallWriter:
                 self._count += 1
             elif text := self._text_of(event):
                 kind, key = ("custom", "input") if self._reader else ("function", "arguments")
-                if not calls:  # It started in an earlier chunk.
-                    calls.append({"index": self._count - 1, kind: {key: ""}})
+                if not calls:
+                    calls.append(self._more(kind, key, ""))
                 calls[-1][kind][key] += text
         return self._fields(calls)
+
+    def growth(self, text: str) -> _Json:
+        """As `delta` for one piece of the open call. Nothing if its pieces must be read."""
+        return {} if self._reader else self._fields([self._more("function", "arguments", text)])
+
+    def _more(self, kind: str, key: str, text: str) -> _Json:
+        """Of a call that started in an earlier chunk."""
+        return {"index": self._count - 1, kind: {key: text}}
 
     def _text_of(self, event: PartEvent) -> str:
         if isinstance(event, PartDelta):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.chat.events import PartDelta, PartEvent
+from gateway.chat.events import PartDelta, PartEnd, PartEvent, PartKind
 from gateway.chat.messages import Message
 from gateway.engines.base import TokenInfo
 from gateway.errors import BadRequestError
@@ -22,6 +22,7 @@ from gateway.protocols.openai_tools import custom_tool_names, with_tool_choice
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import to_json
+from gateway.serving.open_part import ID_GAP, TEXT_GAP, OpenPart
 from schemas.openai import ChatCompletion, ChatRequest
 
 _MOST_SILENT_IDS = 64
@@ -61,6 +62,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         "_has_extras",
         "_is_all_text",
         "_is_legacy",
+        "_open_kinds",
         "_prompt_scores",
         "_sends_empty_chunks",
         "_shows_logprobs",
@@ -80,6 +82,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         """Known once the first choice is made, which may be while the reply is sent."""
         self._shows_reasoning = body.include_reasoning
         self._silent_ids = 0
+        self._open_kinds: dict[int, PartKind | None] = {}
         self._is_legacy = bool(body.functions)
         self._calls = [CallWriter(custom_names, is_legacy=self._is_legacy) for _ in range(body.n)]
 
@@ -102,6 +105,18 @@ class ChatCompletionEncoder(OpenAIEncoder):
 
     def gather(self, update: Update, events: list[PartEvent]) -> None:
         return
+
+    def open_part(self, index: int) -> OpenPart | None:
+        kind = "text" if self._is_all_text else self._open_kinds.get(index)
+        if kind is None or self._shows_logprobs or not (self.has_fast_path and self._text):
+            return None
+        if kind == "call":
+            delta = self._calls[index].growth(TEXT_GAP)
+        else:
+            delta = self._said(TEXT_GAP, "") if kind == "text" else self._said("", TEXT_GAP)
+        if not delta:
+            return None
+        return OpenPart(self._chunk(self._choice(Update(index, [ID_GAP], ""), "delta", delta), 1))
 
     def choice(self, update: Update, message: Message) -> dict[str, Any]:
         if self._prompt_width is not None and not update.index:
@@ -138,6 +153,7 @@ class ChatCompletionEncoder(OpenAIEncoder):
         content = reasoning = ""
         of_calls = []
         for event in events:
+            self._open_kinds[index] = None if isinstance(event, PartEnd) else event.kind
             if event.kind == "call":
                 of_calls.append(event)
             elif isinstance(event, PartDelta):
@@ -145,12 +161,16 @@ class ChatCompletionEncoder(OpenAIEncoder):
                     content += event.text
                 else:
                     reasoning += event.text
+        delta = self._said(content, reasoning)
+        if of_calls:
+            delta |= self._calls[index].delta(of_calls)
+        return delta
+
+    def _said(self, content: str, reasoning: str) -> dict[str, Any]:
         delta: dict[str, Any] = {"content": content} if content else {}
         if reasoning and self._shows_reasoning:
             # vLLM's name for it, and the one that DeepSeek's clients read.
             delta["reasoning"] = delta["reasoning_content"] = reasoning
-        if of_calls:
-            delta |= self._calls[index].delta(of_calls)
         return delta
 
     def _choice(self, update: Update, key: str, value: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
 from gateway.caller import Caller
-from gateway.chat.events import MessageBuilder, PartEvent
 from gateway.chat.grammars.replies import check_stop_ids
 from gateway.chat.messages import ChatInput, Message
 from gateway.chat.parsing.base import ParsingPlan, TextOptions
@@ -20,13 +17,14 @@ from gateway.conversations.conversation import Conversation, RecordedTurn
 from gateway.conversations.opening import OpenTurn
 from gateway.conversations.recorder import Recorder
 from gateway.errors import ApiError, BadRequestError
-from gateway.generation.job import Job, Update, Usage
+from gateway.generation.job import Job, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
 from gateway.serving.ignored import ignored_header
 from gateway.serving.keeping import Keeping
 from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.models import ServedModel
+from gateway.serving.parsed_reply import ParsedReply
 from gateway.threads import ON_LOOP_BYTES, run_sized
 
 _CANNOT_TRUNCATE = (
@@ -203,95 +201,3 @@ async def _plan(
         make_stop_watcher=parsing.make_stop_watcher,
     )
     return model.plan(options, [prompt.ids], caller, param="messages"), parsing
-
-
-class ParsedReply:
-    """The `ReplyEncoder` of a chat. It parses each update for the protocol and the recorder."""
-
-    __slots__ = (
-        "_context",
-        "_encoder",
-        "_messages",
-        "_parsers",
-        "_recorder",
-        "_unfinished",
-        "has_fast_path",
-        "long_values",
-    )
-
-    def __init__(
-        self,
-        encoder: ChatEncoder,
-        parsing: ParsingPlan,
-        context: ReplyContext,
-        recorder: Recorder | None,
-    ) -> None:
-        self._context = context
-        self._encoder = encoder
-        self._parsers = [parsing.make_parser() for _ in context.job.requests]
-        self._messages = defaultdict[int, MessageBuilder](MessageBuilder)
-        """Only for a collected reply."""
-        self._recorder = recorder
-        self._unfinished = len(self._parsers)
-        self.has_fast_path = encoder.has_fast_path and parsing.is_all_text
-        self.long_values = encoder.long_values
-
-    def event(self, update: Update) -> bytes:
-        if update.finish_reason is None and self._recorder is None:  # Saves most tokens a call.
-            events = self._parsers[update.index].feed(update.token_ids, update.text)
-            return self._encoder.event(update, events)
-        return self._encoder.event(update, self._parse(update))
-
-    def ending(self, usage: Usage, error: ApiError | None) -> bytes:
-        return self._encoder.ending(usage, error)
-
-    def gather(self, update: Update) -> None:
-        events = self._parse(update)
-        self._messages[update.index].add(events)
-        self._encoder.gather(update, events)
-
-    def choice(self, update: Update) -> dict[str, Any]:
-        self._name_the_finish(update)
-        return self._encoder.choice(update, self._messages.pop(update.index).message())
-
-    def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
-        return self._encoder.collected(choices, usage)
-
-    def usage(self) -> Usage:
-        """Nothing for a reply that broke off, as not all of it may have been parsed."""
-        if self._unfinished:
-            return {}
-        count = sum(parser.reasoning_tokens for parser in self._parsers)
-        return {"completion_tokens_details": {"reasoning_tokens": count}}
-
-    def _parse(self, update: Update) -> list[PartEvent]:
-        parser, ids = self._parsers[update.index], update.token_ids
-        if update.finish_reason is None:
-            events = parser.feed(ids, update.text)
-        else:
-            is_whole = update.finish_reason == "stop" and not isinstance(update.stop_reason, str)
-            if is_whole and ids and self._is_stop_id(ids[-1], update):
-                ids = ids[:-1]
-            events = parser.finish(ids, update.text, is_whole=is_whole)
-            self._unfinished -= 1
-            self._name_the_finish(update)
-        if self._recorder is not None:
-            self._recorder.observe(update, events)
-        return events
-
-    def _is_stop_id(self, last_id: int, update: Update) -> bool:
-        """Whether the id that ended a reply is left out of its text."""
-        job, special_ids = self._context.job, self._context.tokenizer.special_ids
-        if update.stop_reason is not None:
-            return not job.include_stop
-        return last_id in job.eos_ids or last_id in special_ids
-
-    def _name_the_finish(self, update: Update) -> None:
-        """A parser knows of calls, and of a stop string in text that it held back to the end."""
-        parser = self._parsers[update.index]
-        if parser.stopped is not None:
-            update.finish_reason, update.stop_reason = "stop", parser.stopped
-        # A call that one of the request's stops has cut is no call to run.
-        calls = parser.has_called if update.stop_reason is None else parser.has_whole_call
-        if update.finish_reason == "stop" and calls:
-            update.finish_reason = "tool_calls"

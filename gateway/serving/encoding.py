@@ -18,6 +18,7 @@ from gateway.generation.job import Job, Update, Usage
 from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.long_values import LongValues
 from gateway.serving.models import ServedModel
+from gateway.serving.open_part import OpenPart
 
 
 @dataclass(slots=True)
@@ -69,6 +70,13 @@ class ChatEncoder(Encoder, Protocol):
 
     def event(self, update: Update, events: list[PartEvent]) -> bytes:
         """Empty if there is nothing to say."""
+
+    def open_part(self, index: int) -> OpenPart | None:
+        """What `event` does for one id and one delta of the open part, if any. It changes nothing.
+
+        If it is given, `event` may miss such steps until the part ends. In a reply that is all
+        text it may also miss an id with no text, which must send nothing unless events show ids.
+        """
 
     def waiting(self) -> bytes:
         """An event for a stream that has been quiet. Empty if an SSE comment will do."""

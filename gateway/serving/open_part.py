@@ -19,7 +19,7 @@ class OpenPart:
     """What an encoder does when one id adds some text to the open part, and nothing else."""
 
     event: bytes
-    """Each gap may be in it any number of times. The text's gap stands for a whole JSON string."""
+    """It has the text's gap, which stands for a whole JSON string. Any gap may be repeated."""
     numbers: Iterator[int] | None = None
     """Gives each event's number. The encoder numbers its other events from the same iterator."""
     keep: Callable[[str], object] | None = None

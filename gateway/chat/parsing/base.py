@@ -46,6 +46,13 @@ class ReplyParser(Protocol):
     def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
         """Take a step's ids and, if the plan `is_all_text`, their text."""
 
+    def grow(self, token_id: int) -> str:
+        """Take an id for which `feed` would give one delta and no more, and return its text.
+
+        For any other id it returns nothing, and the next step must start with that id. It is never
+        called if the plan `is_all_text`.
+        """
+
     def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
         """Take the last step but for its stop id. A reply `is_whole` if the model ended it."""
 

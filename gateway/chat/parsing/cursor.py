@@ -61,6 +61,19 @@ class Cursor:
             self._text, self._at = self._text[self._at :] + text, 0
             next(self._reading, None)
 
+    def is_passing_to(self, emit: Emit | None) -> bool:
+        """Whether the reader waits in `read_to`, with this `emit`."""
+        return emit is not None and emit == self._emit
+
+    def pass_over(self, text: str) -> bool:
+        """While it does: take `text` without emitting it, unless the reader would wake for it."""
+        if self._find(text):
+            return False
+        self._fed += len(text)
+        if self._record is not None:
+            self._record.append(text)
+        return True
+
     @property
     def position(self) -> int:
         """How many letters have been read."""

@@ -43,6 +43,9 @@ class SyntaxParser:
     __slots__ = (
         "_cursor",
         "_ids_before_stops",
+        "_is_ahead",
+        "_is_direct",
+        "_is_thinking",
         "_marks",
         "_parts",
         "_special_ids",
@@ -73,6 +76,11 @@ class SyntaxParser:
             holds_space=syntax.holds_space,
         )
         self._cursor = Cursor(partial(syntax.read, self._parts))
+        self._is_ahead = False
+        """`grow` has read the first id of the next step."""
+        self._is_direct = False
+        """The reader passes text straight to the open part, and `_is_thinking` is up to date."""
+        self._is_thinking = False
 
     @property
     def has_called(self) -> bool:
@@ -83,6 +91,42 @@ class SyntaxParser:
         return self._parts.has_whole_call
 
     def feed(self, token_ids: Sequence[int], text: str) -> list[PartEvent]:
+        self._read(token_ids[1:] if self._is_ahead else token_ids)
+        self._is_ahead = self._is_direct = False
+        return self._parts.events.take()
+
+    def grow(self, token_id: int) -> str:
+        # Most ids are a word in the middle of a text. They need not visit the reader or the parts.
+        if self._is_direct and token_id not in self._marks and token_id not in self._special_ids:
+            text = self._stream.peek(token_id)
+            if text and not text[-1].isspace() and self._cursor.pass_over(text):
+                self.reasoning_tokens += self._is_thinking
+                return text
+        parts = self._parts
+        self._read((token_id,))
+        text = parts.events.take_growth()
+        self._is_ahead = not text
+        self._is_direct = self._cursor.is_passing_to(parts.direct_entry())
+        self._is_thinking = parts.is_thinking
+        return text
+
+    def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
+        events = self.feed(token_ids, text)
+        self._feed_until_stop(self._stream.flush())
+        held = self._stops.flush() if self._stops else ""
+        self._cursor.feed(held + (END if is_whole else CUT))
+        self._parts.finish()
+        self.stopped = self.stopped or self._parts.stopped
+        return events + self._parts.events.take()
+
+    def push(self, token_id: int) -> str:
+        self.feed((token_id,), "")
+        return ""
+
+    def flush(self) -> str:
+        return ""
+
+    def _read(self, token_ids: Sequence[int]) -> None:
         parts = self._parts
         for token_id in token_ids:
             if token_id in self._marks:
@@ -100,23 +144,6 @@ class SyntaxParser:
                 self._cursor.feed(text)
             if was_thinking or parts.is_thinking:
                 self.reasoning_tokens += 1
-        return parts.events.take()
-
-    def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
-        events = self.feed(token_ids, text)
-        self._feed_until_stop(self._stream.flush())
-        held = self._stops.flush() if self._stops else ""
-        self._cursor.feed(held + (END if is_whole else CUT))
-        self._parts.finish()
-        self.stopped = self.stopped or self._parts.stopped
-        return events + self._parts.events.take()
-
-    def push(self, token_id: int) -> str:
-        self.feed((token_id,), "")
-        return ""
-
-    def flush(self) -> str:
-        return ""
 
     def _text_of_special(self, token_id: int) -> str:
         """One that is no delimiter. In a call it is part of a value, so it is never skipped."""

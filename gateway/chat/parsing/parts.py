@@ -15,6 +15,7 @@ from typing import Protocol
 from detok.stops import StopMatcher
 from gateway.chat.events import EventWriter, PartKind, PartStart
 from gateway.chat.parsing.base import TextOptions
+from gateway.chat.parsing.cursor import Emit
 
 
 class Parts(Protocol):
@@ -79,6 +80,20 @@ class PartWriter:
     def is_at_line_start(self) -> bool:
         is_first = "text" not in self._kinds_said or self._space_before_delimiter is not None
         return is_first or "\n" in "".join(self._space[-8:])
+
+    def direct_entry(self) -> Emit | None:
+        """The method that would now just add its text to the open part, and change nothing else.
+
+        That holds for a text with no mark and no white space at its end.
+        """
+        kind = self.events.open_kind
+        if kind is None or self._options.stop:
+            return None
+        if kind == "call":
+            return self.arguments if self._waiting_call is None else None
+        if self._space or self._space_before_delimiter is not None:
+            return None
+        return self.text if kind == "text" else self.reasoning
 
     def text(self, text: str) -> None:
         if text := self._trim("text", text, self._holds_space):

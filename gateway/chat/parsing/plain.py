@@ -26,6 +26,9 @@ class PlainParser:
         self._has_started = True
         return [PartStart("text"), PartDelta("text", text)]
 
+    def grow(self, token_id: int) -> str:
+        return ""
+
     def finish(self, token_ids: Sequence[int], text: str, *, is_whole: bool) -> list[PartEvent]:
         return [*self.feed(token_ids, text), PartEnd("text")]
 

@@ -143,16 +143,30 @@ class VllmEngine(Engine):
 
     def _deltas_with_infos(self, outputs: list[Any], packed: Any) -> list[Delta]:
         # One conversion for the whole step: slicing arrays for each request costs more.
-        ids = packed.logprob_token_ids.tolist()
-        logprobs = numpy.fmax(packed.logprobs, LOWEST_LOGPROB).tolist()
+        table = numpy.fmax(packed.logprobs, LOWEST_LOGPROB)
+        sampled = table[:, 0].tolist()  # A row holds the actual id, then the likeliest ones.
+        ids, logprobs = packed.logprob_token_ids[:, 1:], table[:, 1:]
+        if ids.size:
+            ids, logprobs = ids.tolist(), logprobs.tolist()
         starts = packed.cu_num_generated_tokens or range(len(outputs))
         deltas = []
         for output, start in zip(outputs, starts, strict=False):
-            infos = None
-            if (width := self._top_counts.get(output.request_id)) is not None:
-                rows = range(start, start + len(output.new_token_ids))
-                infos = [_info_of(ids[row], logprobs[row], width) for row in rows]
-            deltas.append(self._delta(output, infos))
+            new_ids, width = output.new_token_ids, self._top_counts.get(output.request_id)
+            if width is None:
+                infos = None
+            elif not width and len(new_ids) == 1:  # Each token of a turn that is recorded.
+                infos = [TokenInfo(sampled[start], [])]
+            else:
+                infos = [
+                    TokenInfo(
+                        sampled[row], list(zip(ids[row][:width], logprobs[row], strict=False))
+                    )
+                    for row in range(start, start + len(new_ids))
+                ]
+            if output.finish_reason is None and output.prefill_stats is None:
+                deltas.append(Delta(output.request_id, new_ids, None, infos))
+            else:
+                deltas.append(self._delta(output, infos))
         return deltas
 
     def _delta(self, output: Any, infos: list[TokenInfo] | None) -> Delta:
@@ -176,10 +190,3 @@ class VllmEngine(Engine):
             else:
                 delta.finish_reason = reason
         return delta
-
-
-def _info_of(ids: list[int], logprobs: list[float], width: int) -> TokenInfo:
-    """A row holds the actual token, then the likeliest ones."""
-    if not width:
-        return TokenInfo(logprobs[0], [])
-    return TokenInfo(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))

@@ -11,7 +11,7 @@ from gateway.generation.job import TokenFastPath, Update
 from gateway.http.chunk_writer import KEEP_ALIVE_COMMENT
 from gateway.http.exchange import Exchange
 from gateway.http.sinks.connected import ConnectedReply
-from gateway.http.sinks.event_template import EventTemplate
+from gateway.http.sinks.event_template import FastPaths
 from gateway.http.sinks.stream_headers import HeaderGate, start_stream
 from gateway.pacing import take_turn
 from gateway.serving.encoding import Answer
@@ -31,14 +31,13 @@ class StreamedReply(ConnectedReply):
 
     __slots__ = (
         "_early",
+        "_fast_paths",
         "_gate",
-        "_has_fast_path",
         "_has_news",
         "_is_behind",
         "_large_event",
         "_large_event_bytes",
         "_last_events",
-        "_templates",
         "_unwritten",
     )
 
@@ -49,13 +48,12 @@ class StreamedReply(ConnectedReply):
         """The first updates, while the headers wait. None from then on."""
         self._is_behind = True
         """True while updates cannot go straight to the socket."""
-        self._has_fast_path = answer.job.allows_fast_path and answer.encoder.has_fast_path
+        self._fast_paths = FastPaths(answer, self._writer)
         self._has_news: asyncio.Future[None] | None = None
         self._large_event = b""
         self._large_event_bytes = max(_STEP_BYTES // len(generation.job.requests), 2048)
         self._last_events: list[bytes] = []
         """Each choice's last event waits for the commit, if there is one."""
-        self._templates: dict[int, EventTemplate] = {}
         self._unwritten = bytearray()
 
     def update(self, update: Update) -> TokenFastPath | None:
@@ -69,11 +67,7 @@ class StreamedReply(ConnectedReply):
             return None
         if event:  # Straight from the step loop: no task wakes for a token.
             self._writer.send_chunk(event)
-        if update.finish_reason or not self._has_fast_path:
-            return None
-        if (index := update.index) not in self._templates:
-            self._templates[index] = EventTemplate(self._encoder, index, self._writer)
-        return self._templates[index]
+        return None if update.finish_reason else self._fast_paths.of_choice(update.index)
 
     def close(self, error: ApiError | None) -> None:
         super().close(error)
@@ -140,8 +134,7 @@ class StreamedReply(ConnectedReply):
 
     def _fall_behind(self) -> None:
         self._is_behind = True
-        while self._templates:  # Or they would write into the middle of an event.
-            self._templates.popitem()[1].block()
+        self._fast_paths.block()  # Or they would write into the middle of an event.
         self._wake()
 
     def _wake(self) -> None:

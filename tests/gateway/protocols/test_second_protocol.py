@@ -65,6 +65,9 @@ class TalkEncoder:
             return event.text
         return f"[{event.kind} {event.name}:" if isinstance(event, PartStart) else "]"
 
+    def open_part(self, index):
+        return None
+
     def waiting(self):
         return b""
 
