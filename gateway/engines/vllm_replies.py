@@ -54,7 +54,9 @@ class _ChunkChoice(msgspec.Struct, gc=False):
     weight_versions: list[_WeightVersion] | None = None
 
     def infos(self, width: int) -> list[TokenInfo]:
-        positions = (self.logprobs and self.logprobs.content) or ()
+        positions = (self.logprobs and self.logprobs.content) or []
+        if not width and len(positions) == 1:  # Each token of a turn that is recorded.
+            return [TokenInfo(finite(positions[0].logprob), [])]
         return [_info_of(p.logprob, p.top_logprobs, width) for p in positions]
 
 

@@ -255,8 +255,10 @@ class Choice:
         return token_id in self._stop_ids or token_id in self._special_ids
 
     def _add_infos(self, update: Update, delta: Delta) -> None:
-        update.infos = (delta.infos or [])[: len(update.token_ids)]
-        if len(update.infos) != len(update.token_ids):
+        infos = (delta.infos or [])[: len(update.token_ids)]
+        if len(infos) == len(update.token_ids):
+            update.infos = infos
+        elif self._generation.job.needs_logprobs:
             raise EngineFailedError("The engine left out logprobs.")
 
     def _finish(self, update: Update) -> None:

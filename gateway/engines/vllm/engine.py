@@ -158,9 +158,7 @@ class VllmEngine(Engine):
                 infos = [TokenInfo(sampled[start], [])]
             else:
                 infos = [
-                    TokenInfo(
-                        sampled[row], list(zip(ids[row][:width], logprobs[row], strict=False))
-                    )
+                    TokenInfo(sampled[row], [*zip(ids[row][:width], logprobs[row], strict=False)])
                     for row in range(start, start + len(new_ids))
                 ]
             if output.finish_reason is None and output.prefill_stats is None:
