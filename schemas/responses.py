@@ -88,7 +88,7 @@ class ResponsesRequest(OpenAIRequest, OpenSchema):
     """Only `message.output_text.logprobs` adds anything. `encrypted_content` is always there."""
     top_logprobs: TopLogprobs = 0
     truncation: Literal["auto", "disabled"] = "disabled"
-    """With either, an input that does not fit the context is refused."""
+    """With "auto", an input that does not fit the context loses its oldest messages."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from schemas.base import LenientSchema, OpenSchema
 from schemas.tools import MAX_TOOLS
@@ -18,6 +18,8 @@ def by_type(known: Collection[str], default: str, expected: str) -> Discriminato
     """Picks a union's branch by an object's `type`. Any that is not `known` is `<other>`."""
 
     def tag_of(value: Any) -> str:
+        if isinstance(value, BaseModel):  # It is being written out.
+            value = vars(value)
         if not isinstance(value, dict):
             return "<text>" if isinstance(value, str) else ""
         kind = value.get("type") or default

@@ -14,6 +14,8 @@ class Truncation:
     max_ids: int | None
     """None is as many as leave room for one id of output."""
     side: Literal["left", "right"]
+    by_messages: bool = False
+    """A chat that does not fit loses its oldest messages, and is not cut between ids."""
 
     def cut(self, ids: list[int], context_length: int, added: Sequence[int] = ()) -> list[int]:
         """`ids` itself if it fits. `added` are the ids that the tokenizer put around a text.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -25,6 +26,7 @@ from gateway.serving.keeping import Keeping
 from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.models import ServedModel
 from gateway.serving.parsed_reply import ParsedReply
+from gateway.serving.shortening import shortened_prompt
 from gateway.threads import ON_LOOP_BYTES, run_sized
 
 _CANNOT_TRUNCATE = (
@@ -100,14 +102,6 @@ async def run_chat_turn(
         await send(answer)
         return
 
-    async def commit(usage: Usage) -> None:
-        if stored:
-            await stored.commit()
-        if answer.kept:
-            await answer.kept.commit(usage)
-
-    if recorder:
-        answer.commit = commit
     if keep and recorder:
         answer.kept = KeptTurn(
             keeping=keep,
@@ -118,9 +112,18 @@ async def run_chat_turn(
             long_values=encoder.long_values,
             work_size=caller.work_size,
         )
+    if recorder:
+        answer.commit = partial(_commit, stored, answer.kept)
     with stored.answering(stream=turn.stream) if stored else chain.answering(opened) as headers:
         answer.headers = {**answer.headers, **headers}
         await send(answer)
+
+
+async def _commit(stored: RecordedTurn | None, kept: KeptTurn | None, usage: Usage) -> None:
+    if stored:
+        await stored.commit()
+    if kept:
+        await kept.commit(usage)
 
 
 async def _open(
@@ -165,6 +168,12 @@ async def _truncated(
 ) -> Prompt:
     """`prompt` itself, unless the request lets it be cut and it is too long."""
     truncation = turn.options.truncation
+    if truncation and truncation.by_messages:
+        length, renderer = model.info.context_length, model.require_dialect().renderer
+        if len(prompt.ids) < length or not is_allowed:
+            return prompt
+        shorten = partial(shortened_prompt, turn.chat, renderer, length, turn.options.max_tokens)
+        return await run_sized(ON_LOOP_BYTES + len(prompt.ids), shorten)
     ids = truncation.cut(prompt.ids, model.info.context_length) if truncation else prompt.ids
     if ids is prompt.ids:
         return prompt

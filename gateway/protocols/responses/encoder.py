@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -93,7 +95,8 @@ class ResponseEncoder:
         self._status = "in_progress"
         self._error: ApiError | None = None
         if order.keep is not None:
-            order.keep.documents = self._documents
+            # A cycle would keep the request in memory until the next garbage collection.
+            order.keep.documents = partial(ResponseEncoder._documents, weakref.proxy(self))
 
     def event(self, update: Update, events: list[PartEvent]) -> bytes:
         self._events = made = self._first_events()

@@ -7,6 +7,7 @@ from functools import partial
 from gateway.chat.messages import ChatInput, Message, Text
 from gateway.errors import BadRequestError
 from gateway.generation.options import ANY_JSON_OBJECT, GenerationOptions, schema_grammar
+from gateway.generation.truncation import Truncation
 from gateway.protocols.common import decode_options
 from gateway.protocols.custom_tools import as_sent_back
 from gateway.protocols.responses import stored
@@ -76,6 +77,8 @@ def _options(body: ResponsesRequest) -> GenerationOptions:
         raise BadRequestError(message, "prompt_cache_options.prewarm")
     options = decode_options(body)
     options.max_tokens = body.max_output_tokens or body.max_tokens
+    if body.truncation == "auto" and options.truncation is None:
+        options.truncation = Truncation(None, "left", by_messages=True)
     if body.shows_logprobs:
         options.logprobs = body.top_logprobs
     if (given := body.text.format).type != "text":

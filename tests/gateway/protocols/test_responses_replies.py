@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from gateway.engines.base import Delta
 from harness.scripted import HANG
@@ -237,3 +238,20 @@ def test_the_end_of_a_long_reply_is_sent_in_pieces(new_gateway, toy, ids):
         response = checked_events(reply.finish().content)[-1]["response"]
     assert [len(text_of(item).split()) for item in response["output"]] == [20_000] * 2
     assert max(len(call.args[0]) for call in write.call_args_list) < 100_000
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("length", [None, 8])
+def test_events_fit_the_schema_of_open_responses(gateway, say, data, length):
+    """It has other names for the events of `reasoning_text`, and no custom tools."""
+    components = json.loads((data / "open-responses-openapi.json").read_text())["components"]
+    schema_names = {
+        schema["properties"]["type"]["enum"][0]: name
+        for name, schema in components["schemas"].items()
+        if name.endswith("StreamingEvent")
+    }
+    say(THOUGHT + "Hello world red" + call("add", "{}"))
+    body = {"tools": [ADD], "reasoning": {"summary": "auto"}, "max_output_tokens": length}
+    for event in stream_of(gateway, input="Hello", top_logprobs=1, **body):
+        schema = {"$ref": f"#/components/schemas/{schema_names[event['type']]}"}
+        Draft202012Validator(schema | {"components": components}).validate(event)

@@ -297,3 +297,31 @@ def test_a_conversation_changes_protocol(gateway, engine, ids):
         so_far = earlier.prompt + engine.script
         assert later.prompt[: len(so_far)] == so_far
     assert len(engine.requests) == 3
+
+
+def test_truncation_leaves_out_the_oldest_messages(gateway, engine, toy):
+    def prompt_of(items):
+        body = {"instructions": "Be brief.", "truncation": "auto", "max_output_tokens": 200}
+        respond(gateway, input=items, **body)
+        return toy.decode(engine.last.prompt)
+
+    def step(number):
+        call = {"type": "function_call", "call_id": f"c{number}", "name": f"step{number}"}
+        result = {"type": "function_call_output", "call_id": f"c{number}"}
+        return [call, result | {"output": f"result{number}" + " red" * 1000}]
+
+    engine.script = [END_OF_TURN]
+    old = [{"role": "user", "content": "old"}, *step(1), reply("done")]
+    assert "old" in prompt_of([*old, USER, *step(2), *step(3)])
+    prompt = prompt_of([*old, USER, *step(2), *step(3), *step(4), *step(5)])
+    assert prompt == prompt_of([USER, *step(3), *step(4), *step(5)])
+    assert "Be brief." in prompt
+
+    long = {"input": [USER, *step(1) * 5], "truncation": "auto"}
+    for path, body in (
+        (PATH, long | {"truncation": "disabled"}),
+        (PATH, long | {"input": " red" * 5000}),
+        (PATH, long | {"input": [{"role": "system", "content": " red" * 5000}]}),
+        ("/conversations/truncated" + PATH, long),
+    ):
+        assert refusal(gateway.http.post(path, json=body)).code == "context_length_exceeded"
