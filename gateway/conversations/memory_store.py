@@ -9,6 +9,7 @@ from time import monotonic
 import msgspec
 
 from gateway.caller import Hold
+from gateway.conversations.leases import Leases
 from gateway.conversations.memory_replies import MemoryReplies
 from gateway.conversations.reply_stores import room_for_replies
 from gateway.conversations.stores import (
@@ -39,6 +40,7 @@ class MemoryStore:
     """A `Store` for one replica. It evicts no conversation."""
 
     def __init__(self, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
+        self.leases = Leases()
         self.replies = MemoryReplies(self._room_for_replies, limits.lifetime, reply_outcomes)
         self._limits = limits
         self._key_bytes = limits.key_bytes(limits.capacity)

@@ -11,6 +11,7 @@ from time import monotonic, time
 import msgspec
 
 from gateway.caller import Hold
+from gateway.conversations.redis_leases import RedisLeases
 from gateway.conversations.redis_link import PREFIX, RedisLink, as_api_errors
 from gateway.conversations.redis_replies import RedisReplies
 from gateway.conversations.stores import (
@@ -40,6 +41,7 @@ class RedisStore:
 
     def __init__(self, url: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
         self.link = RedisLink(url)
+        self.leases = RedisLeases(self.link)
         self.replies = RedisReplies(self.link, limits, reply_outcomes)
         script = Path(__file__).with_suffix(".lua").read_bytes()
         self._script = self.link.redis.register_script(script)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.caller import Hold
+from gateway.conversations.leases import Leases
 from gateway.conversations.reply_stores import ReplyStore
 from gateway.errors import ApiError, UnavailableError
 
@@ -77,6 +78,9 @@ class Store(Protocol):
     @property
     def replies(self) -> ReplyStore:
         """The stored replies, which share its capacity."""
+
+    @property
+    def leases(self) -> Leases: ...
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         """All of the records, or none if there is no such list. It also renews the lifetime."""

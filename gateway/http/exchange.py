@@ -42,6 +42,7 @@ class Exchange:
         "budget",
         "headers",
         "id",
+        "is_detached",
         "limits",
         "outcome",
         "outlives_reply",
@@ -69,6 +70,8 @@ class Exchange:
         self.usage: Usage = {}
         self.outlives_reply = False
         """Its work goes on after the reply. Whoever ends that work must account for it."""
+        self.is_detached = False
+        """Its work is wanted even if its client has left."""
         self._held = 0
         self._receive = receive
         self._send = send
@@ -93,7 +96,7 @@ class Exchange:
         return self.headers.get(name, b"").decode("latin-1")
 
     def check_connected(self) -> None:
-        if self.connection.writer.is_closed:
+        if self.connection.writer.is_closed and not self.is_detached:
             raise disconnected()
 
     def hold(self, size: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.errors import ApiError, BadRequestError, quoted
+from gateway.errors import ApiError, BadRequestError, UnavailableError, quoted
 
 RESPONSE, OUTPUT, INPUT = "response", "output", "input"
 """The documents: the response without its output, and two lists of items."""
+STREAM = "stream"
+"""A background response also has this one: the id of the stream that keeps its events."""
 
 _MOST_ITEMS = 100
 
@@ -23,6 +26,7 @@ class _Identified(msgspec.Struct):
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
+decode_stream_id = msgspec.json.Decoder(str).decode
 _decode_id = msgspec.json.Decoder(_Identified).decode
 
 
@@ -48,6 +52,36 @@ class Page:
 
 def whole_response(response: bytes, output: bytes) -> dict[str, Raw]:
     return _decode_fields(response) | {OUTPUT: Raw(output)}
+
+
+def status_of(response: Mapping[str, Raw]) -> str:
+    return msgspec.json.decode(response["status"], type=str)
+
+
+def events_to_skip(query: Mapping[str, str]) -> int | None:
+    """None if the query does not ask for a stream."""
+    stream, last = (query.get("stream") or "false").lower(), query.get("starting_after") or "-1"
+    if stream not in ("true", "1", "false", "0"):
+        raise BadRequestError("stream must be true or false.", "stream")
+    if not re.fullmatch(r"-1|[0-9]{1,18}", last):
+        message = "starting_after must be the sequence_number of an event."
+        raise BadRequestError(message, "starting_after")
+    return int(last) + 1 if stream in ("true", "1") else None
+
+
+def failed_unless_ended(response: dict[str, Raw]) -> dict[str, Raw]:
+    """For a background response that no replica runs."""
+    if status_of(response) != "in_progress":
+        return response
+    failure = {"status": "failed", "error": {"code": "server_error", "message": lost().message}}
+    return response | _decode_fields(msgspec.json.encode(failure))
+
+
+def check_cancelled(response: Mapping[str, Raw]) -> None:
+    """Clients know this wording."""
+    if (status := status_of(response)) != "cancelled":
+        article = "an" if status.startswith("i") else "a"
+        raise BadRequestError(f"Cannot cancel {article} {status} response.", code="response_ended")
 
 
 def deleted(response_id: str) -> dict[str, Any]:
@@ -87,3 +121,16 @@ def not_found(response_id: str) -> ApiError:
         "or it has been deleted, has expired or has made room for newer ones."
     )
     return ApiError(404, "response_not_found", message)
+
+
+def not_background(verb: str, param: str | None = None) -> ApiError:
+    return BadRequestError(f"Only a response created with background can be {verb}.", param)
+
+
+def cancelled() -> ApiError:
+    return ApiError(410, "cancelled", "The response was cancelled.")
+
+
+def lost() -> ApiError:
+    message = "The replica that ran this response has stopped, or has lost its store."
+    return UnavailableError("response_lost", message)

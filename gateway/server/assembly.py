@@ -20,6 +20,7 @@ from gateway.generation.runtime import Runtime
 from gateway.http.access import Access, AccessRules
 from gateway.http.accounting import Accounting
 from gateway.http.app import make_app
+from gateway.http.background import BackgroundResponses
 from gateway.http.clients import Clients, most_connections
 from gateway.http.guard import Guard
 from gateway.http.limits import HttpLimits
@@ -93,14 +94,20 @@ class Gateway:
             keys=len(set(settings.api_key)),
             address=settings.replica_address or "",
         )
+        self.background = BackgroundResponses(
+            self.resumable,
+            self.conversations,
+            lifetime=settings.conversation_timeout,
+            peers=settings.peers,
+        )
 
     def make_app(self) -> FastAPI:
         settings, models = self._settings, self.models
         routers = [
-            generating.make_router(models, self.conversations, self.resumable),
+            generating.make_router(models, self.conversations, self.resumable, self.background),
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models, self.conversations),
-            stored_responses.make_router(self.conversations.replies),
+            stored_responses.make_router(self.conversations.replies, self.background),
             model.make_router(models, self.conversations),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),

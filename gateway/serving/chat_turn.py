@@ -49,6 +49,8 @@ class ChatTurn:
     """Names of what the request had and the protocol left out. A header tells the client."""
     keep: Keeping | None = None
     """If the reply, which then has one choice, is to be stored under an id of its own."""
+    is_background: bool = False
+    """The reply runs with no client, and `stream` says only how the request is answered."""
     refusal_events: Callable[[ApiError], bytes] = lambda _: b""
     """A whole stream to send in place of an error's status, for clients that need it so."""
 
@@ -193,7 +195,7 @@ async def _plan(
         grammar = await run_sized(size, lambda: dialect.grammar(chat, prompt))
         check_stop_ids(grammar, options.stop_token_ids)
     text_options = TextOptions(
-        is_streamed=turn.stream,
+        is_streamed=turn.stream or turn.is_background,
         skip_special_tokens=options.skip_special_tokens,
         stop=options.stop,
         include_stop=options.include_stop,

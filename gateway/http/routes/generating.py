@@ -11,6 +11,7 @@ from gateway.caller import Hold
 from gateway.conversations.chain import Chain
 from gateway.conversations.conversations import Conversations
 from gateway.errors import ApiError
+from gateway.http.background import BackgroundResponses
 from gateway.http.exchange import Exchange
 from gateway.http.route import add_post, new_router, streams
 from gateway.http.routes.conversations import add_chat_route, conversation_of
@@ -29,7 +30,10 @@ from gateway.serving.recalling import recall
 
 
 def make_router(
-    models: Models, conversations: Conversations, resumable: ResumableStreams
+    models: Models,
+    conversations: Conversations,
+    resumable: ResumableStreams,
+    background: BackgroundResponses,
 ) -> APIRouter:
     router = new_router()
 
@@ -56,7 +60,7 @@ def make_router(
             exchange = Exchange.of(request)
             with exchange.holding() as hold:
                 turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
-                send = partial(send_answer, exchange)
+                send = partial(background.answer if turn.is_background else send_answer, exchange)
                 conversation = conversation_of(request, conversations, model)
                 try:
                     await run_chat_turn(turn, model, exchange, send, conversation, chain)
@@ -99,7 +103,8 @@ def make_router(
 
 async def _refuse_in_a_stream(exchange: Exchange, turn: ChatTurn, error: ApiError) -> bool:
     """False if the error is to have its own status, or comes too late for either."""
-    if not turn.stream or exchange.status or not (events := turn.refusal_events(error)):
+    is_live = turn.stream and not turn.is_background
+    if not is_live or exchange.status or not (events := turn.refusal_events(error)):
         return False
     exchange.outcome = error.code
     await exchange.reply(events, headers={"content-type": "text/event-stream"})

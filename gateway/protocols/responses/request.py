@@ -23,6 +23,8 @@ from schemas.responses import ResponsesRequest
 
 
 def decode(body: ResponsesRequest) -> Recall[ChatTurn]:
+    if body.background and not body.store:
+        raise BadRequestError("A background response must be stored. Leave store on.", "store")
     return Recall(
         previous=body.previous_response_id or None,
         documents=stored.documents_named_by(body.input),
@@ -56,6 +58,7 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
         as_sent_back=partial(as_sent_back, custom_names) if custom_names else None,
         ignored=[*hosted, *folded.ignored, *ignored_fields(body)],
         keep=keep,
+        is_background=body.background,
         refusal_events=partial(overflow_events, order),
     )
 
