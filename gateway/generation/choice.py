@@ -271,9 +271,11 @@ class Choice:
         self._generation.finish_choice(update)
 
     def _recover(self, failure: Failure) -> None:
-        failovers = self._counters.failovers
+        failovers, listener = self._counters.failovers, self._on_delta_after_move
+        are_optional = not self._generation.job.needs_logprobs
         try:
-            failovers[self._request.recover(failure, self._on_delta_after_move)] += 1
+            if not (are_optional and self._request.retry_without_logprobs(failure, listener)):
+                failovers[self._request.recover(failure, listener)] += 1
         except ApiError:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise

@@ -144,6 +144,16 @@ class FailoverRequest:
         self._submit(engines, listener)
         return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
 
+    def retry_without_logprobs(self, failure: Failure, listener: Listener) -> bool:
+        """Whether an engine refused to give logprobs, and the request is now sent without them."""
+        request = self._request
+        is_about_them = failure.fault is Fault.REFUSED and "logprob" in failure.message.lower()
+        if not is_about_them or request.sampling.logprobs is None or self._engine is None:
+            return False
+        self._request = replace(request, sampling=replace(request.sampling, logprobs=None))
+        self._submit([self._engine], listener)
+        return True
+
     def can_leave(self) -> bool:
         """Whether giving up on the engine now would not end the stream, and is called for."""
         if self._engine is not None and self._engine.paused:
