@@ -17,7 +17,7 @@ from gateway.caller import Hold
 MAX_CHAIN = 1 << 14
 """Replies in one chain. Each use of its last visits them all."""
 MAX_REPLY_BYTES = 64 << 20
-REPLY_OVERHEAD = 1024
+REPLY_OVERHEAD = 1536
 """The bytes that a store spends around a reply."""
 DELETED = "deleted"
 """The field that marks a deleted reply which later ones still need."""

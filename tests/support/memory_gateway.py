@@ -194,11 +194,11 @@ class MemoryGateway(httpx.BaseTransport):
         return Reply(self, scope, {"type": "websocket.connect"})
 
     def handle_request(self, request):
-        path = request.url.path
-        return self._start(request.method, path, request.read(), request.headers).finish()
+        path, query = request.url.path, request.url.query
+        return self._start(request.method, path, request.read(), request.headers, query).finish()
 
-    def _start(self, method, path, body, headers):
-        scope = _scope("http", path, headers) | {"method": method}
+    def _start(self, method, path, body, headers, query=b""):
+        scope = _scope("http", path, headers) | {"method": method, "query_string": query}
         return Reply(self, scope, {"type": "http.request", "body": body, "more_body": False})
 
 

@@ -7,6 +7,7 @@ fixtures. Neither they nor a fixture may ever change: add a fixture when the rec
 """
 
 import base64
+import contextlib
 import json
 import subprocess
 import sys
@@ -133,33 +134,37 @@ def runs(say):
         yield step("one:id é", [*history, user("b")], key=key)
 
 
-def write(commit, code):
+@contextlib.contextmanager
+def running(commit):
+    """A Redis, an engine, and a gateway with that commit's code."""
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    env = {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"}
-    with redis_server() as store, make_engine() as engine:
+    with tempfile.TemporaryDirectory() as code, redis_server() as store, make_engine() as engine:
+        subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
         command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{store.port}"]
-        with start(command, engine, env) as gateway:
-            gateway.ready()
+        with start(command, engine, {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"}) as gateway:
+            yield store, engine, gateway.ready()
 
-            def say(step):
-                return [c["message"] for c in play(gateway, engine, step).json()["choices"]]
 
-            steps = list(runs(say))
-            client = redis.Redis("127.0.0.1", store.port)
-            lists = {
-                name.decode(): [base64.b64encode(r).decode() for r in client.lrange(name, 0, -1)]
-                for name in sorted(client.scan_iter(_type="list"))
-            }
-            for step in steps:
-                step["before"] = export(gateway, step)
-                assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended"
-                step["after"] = export(gateway, step)
+def write(commit):
+    with running(commit) as (store, engine, gateway):
+
+        def say(step):
+            return [c["message"] for c in play(gateway, engine, step).json()["choices"]]
+
+        steps = list(runs(say))
+        client = redis.Redis("127.0.0.1", store.port)
+        lists = {
+            name.decode(): [base64.b64encode(r).decode() for r in client.lrange(name, 0, -1)]
+            for name in sorted(client.scan_iter(_type="list"))
+        }
+        for step in steps:
+            step["before"] = export(gateway, step)
+            assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended"
+            step["after"] = export(gateway, step)
     lines = ",\n".join(json.dumps(step, separators=(",", ":")) for step in steps)
     text = f'{{"lists": {json.dumps(lists, indent=1)},\n"steps": [\n{lines}\n]}}\n'
     (FOLDER / f"{commit}.json").write_text(text)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        write(sys.argv[1], folder)
+    write(sys.argv[1])

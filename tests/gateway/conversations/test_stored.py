@@ -10,6 +10,7 @@ import pytest
 import redis
 
 from harness.servers import redis_server
+from tests.gateway.conversations import stored_chains
 from tests.gateway.conversations.stored_runs import FOLDER, export, make_engine, play, start
 
 
@@ -33,3 +34,20 @@ def test_stored_conversations_open_and_extend(stack, path, store):
         assert export(gateway, step) == step["before"], step["id"]
         assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended", step["id"]
         assert export(gateway, step) == step["after"], step["id"]
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("path", sorted(stored_chains.CHAINS.glob("*.json")), ids=lambda p: p.stem)
+def test_stored_responses_and_threads_open_and_extend(stack, path):
+    fixture = json.loads(path.read_text())
+    engine, server = stack.enter_context(make_engine()), stack.enter_context(redis_server())
+    with redis.Redis("127.0.0.1", server.port) as client:
+        stored_chains.restore(client, fixture["keys"])
+    command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{server.port}"]
+    gateway = stack.enter_context(start(command, engine)).ready()
+
+    assert {path: stored_chains.read(gateway, path) for path in fixture["reads"]} == fixture[
+        "reads"
+    ]
+    for step in fixture["steps"]:
+        assert stored_chains.play(gateway, engine, step)[1] == step["turn"], step["body"]
