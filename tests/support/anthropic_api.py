@@ -2,6 +2,8 @@
 
 import re
 
+import anthropic
+import httpx2
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
@@ -82,3 +84,16 @@ def error_of(response, status=400, kind="invalid_request_error"):
     assert (body["type"], body["error"]["type"]) == ("error", kind)
     assert response.headers["request-id"]
     return body["error"]["message"]
+
+
+def sdk_of(gateway, base_url="http://localhost", **options):
+    """The anthropic SDK, as a client of a `MemoryGateway`."""
+
+    def send(sent):
+        headers = dict(sent.headers)
+        got = gateway.http.request(sent.method, str(sent.url), content=sent.read(), headers=headers)
+        return httpx2.Response(got.status_code, headers=dict(got.headers), content=got.content)
+
+    http = httpx2.Client(transport=httpx2.MockTransport(send), trust_env=False)
+    options = {"api_key": "none", "max_retries": 0} | options
+    return anthropic.Anthropic(base_url=base_url, http_client=http, **options)
