@@ -5,6 +5,7 @@ import typing
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
+from detok import Tokenizer
 from gateway.engines.base import Failure, Fault
 from tests.support.anthropic_api import (
     CALL,
@@ -271,7 +272,11 @@ def test_a_refusal_names_its_cause(gateway, engine, fields, words):
     assert not engine.requests
 
 
-def test_an_overflow_has_anthropics_words_however_it_is_found(gateway, engine, toy):
+def test_an_overflow_has_anthropics_words_however_it_is_found(stack, toy_folder):
+    tokenizer = Tokenizer.load(toy_folder)
+    gateway = stack.enter_context(MemoryGateway(tokenizer))
+    (engine,) = gateway.engines
+
     def overflow(**fields):
         message = error_of(post(gateway, **fields))
         tokens, most = (int(word) for word in message.split() if word.isdecimal())
@@ -285,7 +290,8 @@ def test_an_overflow_has_anthropics_words_however_it_is_found(gateway, engine, t
     assert overflow(messages=of_length(5000), stream=True) == (5000, 4096)
     assert overflow(messages=of_length(4096)) == (4096, 4095)
     assert overflow(messages=of_length(10**5))[1] == 4096
-    assert overflow(messages=[plain("assistant", "철" * (3 << 19)), *HI])[1] == 4096
+    tokenizer.limit_texts(max_bytes=1000, max_slow_bytes=1000)
+    assert overflow(messages=of_length(1000)) == (4097, 4096)
     said = "The decoder prompt (length 90) is longer than the maximum model length of 64."
     engine.script = [Failure(Fault.REFUSED, said)]
     assert overflow(messages=of_length(90)) == (90, 64)

@@ -133,7 +133,7 @@ def test_a_change_of_tools_lasts(gateway, engine, toy, spell):
 
 def test_a_thread_refuses_a_message_that_it_would_have_to_forget(gateway):
     fleeting = {"role": "system", "content": "up", "clear_at": "next_user_message"}
-    with pytest.raises(anthropic.ThreadUnsupportedRequestError):
+    with pytest.raises(anthropic.types.ThreadUnsupportedRequestError):
         sdk_of(gateway).beta.messages.create(
             model="toy", max_tokens=9, messages=[*HI, fleeting], thread=CREATE
         )
