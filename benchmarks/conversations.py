@@ -12,7 +12,7 @@ import openai
 import uvloop
 
 from benchmarks import stacks
-from benchmarks.interfaces import CHAT, three_servers, user
+from benchmarks.interfaces import CHAT, servers_named, user
 from benchmarks.load import run_all, table
 from benchmarks.texts import text
 from harness.servers import MODEL, tokenwire, vllm_serve
@@ -82,7 +82,7 @@ def late_turn(stack, path):
 
 def main():
     agent_runs()
-    with three_servers() as servers:
+    with servers_named("tokenwire", "rust", "python") as servers:
         rows = [
             ["tokenwire, conversation", *late_turn(servers["tokenwire"], f"/conversations/a{CHAT}")]
         ]

@@ -1,6 +1,8 @@
 """CPU for a request through every interface, beside both of vLLM's front ends.
 
-python -m benchmarks.interfaces [--only WORD]
+python -m benchmarks.interfaces [--only WORD ...] [--rounds N]
+
+`--only APIs` gives just the table of Responses and Messages, and `--only "APIs, tools"` a part.
 """
 
 import argparse
@@ -14,7 +16,8 @@ from dataclasses import dataclass
 
 import uvloop
 
-from benchmarks import stacks
+from benchmarks import chat_apis, stacks
+from benchmarks.chat_apis import APIS, CALL, SHAPES
 from benchmarks.load import percentile, run_all, table
 from benchmarks.texts import KINDS, text, tokenizer
 from harness.servers import MODEL
@@ -28,7 +31,6 @@ TEMPLATE = """\
 {{ tools | tojson }}<|im_end|>
 {% endif %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
-CALL = '<tool_call>\n{"name": "find", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 LONG = 30_000
 STREAM = {"max_tokens": 128, "ignore_eos": True, "stream": True}
@@ -151,7 +153,7 @@ def gap_beside_long_prompts(stack):
 
 
 @contextlib.contextmanager
-def three_servers():
+def servers_named(*names):
     with (
         tempfile.NamedTemporaryFile("w", suffix=".jinja") as file,
         contextlib.ExitStack() as running,
@@ -160,9 +162,47 @@ def three_servers():
         file.flush()
         ours = ("--chat-template", file.name, "--reply-format", "hermes")
         theirs = (*ours[:2], "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-        names = ("tokenwire", "rust", "python")
         options = {"ours": ours, "theirs": theirs, "engine": stacks.LONG_CONTEXT}
         yield {n: running.enter_context(stacks.start(n, **options)) for n in names}
+
+
+def compare_rows(servers, chosen, round_count):
+    results = []
+    for row in chosen:
+        rounds = [
+            [measure(stack, row, name == "tokenwire") for name, stack in servers.items()]
+            for _ in range(round_count)
+        ]
+        ours, rust, python = (statistics.median(r[i][0] for r in rounds) for i in range(3))
+        events = "/".join(f"{events:.0f}" for _, events in rounds[-1])
+        ratios = (f"{ours / rust:.2f}", f"{ours / python:.2f}")
+        results.append([row.name, *(f"{ms:.2f}" for ms in (ours, rust, python)), *ratios, events])
+    table(["CPU ms for a request", *servers, "vs rust", "vs python", "Events"], results)
+
+
+def compare_apis(servers, shapes, round_count):
+    """Within a shape all take turns, but for vLLM's chat, which the other table has."""
+    runs = [("tokenwire", "chat")]
+    runs += [(name, api) for api in ("responses", "messages") for name in ("tokenwire", "python")]
+    results = []
+    for shape in shapes:
+        rounds = [
+            {
+                (name, api): chat_apis.measure(servers[name], APIS[api], shape, name == "tokenwire")
+                for name, api in runs
+            }
+            for _ in range(round_count)
+        ]
+        costs = {run: statistics.median(each[run][0] for each in rounds) for run in runs}
+        for api in ("responses", "messages"):
+            three = [("tokenwire", api), ("tokenwire", "chat"), ("python", api)]
+            ours, *others = (costs[run] for run in three)
+            figures = [ours, *others, *(ours / other for other in others)]
+            events = "/".join(f"{rounds[-1][run][1]:.0f}" for run in three)
+            name = shape.name.replace("APIs", api)
+            results.append([name, *(f"{figure:.2f}" for figure in figures), events])
+    header = ["tokenwire", "its chat", "python", "vs chat", "vs python", "Events"]
+    table(["CPU ms for a request", *header], results)
 
 
 def main():
@@ -170,22 +210,16 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="Rows whose name has one of these.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    with three_servers() as servers:
-        results = []
-        for row in rows():
-            if any(word in row.name for word in options.only):
-                rounds = [
-                    [measure(stack, row, name == "tokenwire") for name, stack in servers.items()]
-                    for _ in range(options.rounds)
-                ]
-                ours, rust, python = (statistics.median(r[i][0] for r in rounds) for i in range(3))
-                events = "/".join(f"{events:.0f}" for _, events in rounds[-1])
-                ratios = (f"{ours / rust:.2f}", f"{ours / python:.2f}")
-                results.append(
-                    [row.name, *(f"{ms:.2f}" for ms in (ours, rust, python)), *ratios, events]
-                )
-        header = ["CPU ms for a request", *servers, "vs rust", "vs python", "Events"]
-        table(header, results)
+    chosen, shapes = (
+        [each for each in given if any(word in each.name for word in options.only)]
+        for given in (rows(), SHAPES)
+    )
+    names = ("tokenwire", "python") if shapes and not chosen else ("tokenwire", "rust", "python")
+    with servers_named(*names) as servers:
+        if chosen:
+            compare_rows(servers, chosen, options.rounds)
+        if shapes:
+            compare_apis(servers, shapes, options.rounds)
         if any(word in "gap" for word in options.only):
             gaps = {name: gap_beside_long_prompts(stack) for name, stack in servers.items()}
             lines = [

@@ -8,6 +8,7 @@ from benchmarks.texts import text
 from gateway.json_limits import MAX_TOKEN_IDS, MAX_VALUES
 from schemas import limits
 from schemas.messages import MAX_MESSAGES
+from schemas.responses_items import MAX_ITEMS
 from schemas.tools import MAX_TOOLS
 
 CONTEXT = 131072
@@ -15,7 +16,10 @@ BODY = (16 << 20) - 1000
 TEXT = 4 << 20
 VALUES = MAX_VALUES - 100
 GENERATE, COMPLETIONS, CHAT = "/v1/generate", "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CONVERSATION = "/conversations/limits"
+REPLY_ID = "{reply_id}".ljust(37, "_")
+"""As long as a response's id, so that a body keeps its length."""
 HEAD = "HTTP/1.1\r\nhost: 127.0.0.1\r\n"
 
 
@@ -26,7 +30,8 @@ class Case:
     copies: int = 1
     """How many are sent at once."""
     setup: Callable[[float], bytes] | None = None
-    """A request to send first. Its Location stands for `{location}` in the others."""
+    """A request to send first. Its Location stands for `{location}` in the others, and the id of
+    its reply for `REPLY_ID`."""
 
 
 def post(path, **body):
@@ -75,6 +80,36 @@ def tools(count, **more):
     function = {"parameters": {"type": "object", "properties": properties}, **more}
     named = [{"name": f"f{i}"} | function for i in range(int(count))]
     return [{"type": "function", "function": function} for function in named]
+
+
+def functions(count, schema_field, **more):
+    """As `tools`, in the flat form of the Responses and Messages APIs."""
+    flat = (tool["function"] for tool in tools(count))
+    return [{"name": each["name"], schema_field: each["parameters"], **more} for each in flat]
+
+
+def call_items(count):
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c", "output": "a"}
+    return said("Hi") + [call, output] * int(count / 2 - 1)
+
+
+def use_blocks(count, given):
+    uses = [{"type": "tool_use", "id": "c", "name": "f", "input": given}] * int(count)
+    results = [{"type": "tool_result", "tool_use_id": "c", "content": "a"}] * int(count)
+    return [*said("Hi"), {"role": "assistant", "content": uses}, *said(results)]
+
+
+def unknown(share):
+    return {f"x{i}": 1 for i in range(int(share * VALUES / 2))}
+
+
+def long_response(share):
+    return post(RESPONSES, input=text(int(share * 100_000)), max_output_tokens=1)
+
+
+def many_items(share):
+    return post(RESPONSES, input=said("Hi") * int(share * MAX_ITEMS), max_output_tokens=1)
 
 
 def scored(share):
@@ -154,6 +189,39 @@ CASES = [
     Case("A resumable stream, read 200 times at once", lambda s: get("{location}"), copies=200,
         setup=lambda s: post(
             GENERATE, prompt="Hi", resumable=True, top_logprobs=20, **scored(s / 5))),
+    Case("Responses: items", many_items),
+    Case("Responses: calls and outputs", lambda s: post(
+        RESPONSES, input=call_items(s * MAX_ITEMS), max_output_tokens=1)),
+    Case("Responses: tools, streamed", lambda s: post(
+        RESPONSES, input="Hi", tools=functions(s * MAX_TOOLS, "parameters", type="function"),
+        tool_choice="none", stream=True, max_output_tokens=1)),
+    Case("Responses: a tool of 16 MiB, streamed", lambda s: post(
+        RESPONSES, input="Hi", tool_choice="none", stream=True, max_output_tokens=1,
+        tools=functions(1, "parameters", type="function", description=repeat("a", s * BODY)))),
+    Case("Responses: unknown fields", lambda s: post(
+        RESPONSES, input="Hi", max_output_tokens=1, **unknown(s))),
+    Case("Responses: a long chain, 20 at once", lambda s: post(
+        RESPONSES, input="Hi", previous_response_id=REPLY_ID, max_output_tokens=1),
+        copies=20, setup=long_response),
+    Case("Responses: input items, 20 at once", lambda s: get(
+        f"{RESPONSES}/{REPLY_ID}/input_items?limit=100"), copies=20, setup=many_items),
+    Case("Responses: counting", lambda s: post(
+        RESPONSES + "/input_tokens", input=repeat("a1 ", s * TEXT - 1000))),
+    Case("Messages: messages and tools", lambda s: post(
+        MESSAGES, messages=said("Hi") * int(s * MAX_MESSAGES), tool_choice={"type": "none"},
+        tools=functions(s * MAX_TOOLS, "input_schema"), **ONE)),
+    Case("Messages: empty text blocks", lambda s: post(
+        MESSAGES, messages=said([{"type": "text", "text": ""}] * int(s * VALUES / 5)), **ONE)),
+    Case("Messages: tool uses and results", lambda s: post(
+        MESSAGES, messages=use_blocks(s * VALUES / 17, {}), **ONE)),
+    Case("Messages: an input full of values", lambda s: post(
+        MESSAGES, messages=use_blocks(1, {"a": [1] * int(s * VALUES)}), **ONE)),
+    Case("Messages: unknown fields", lambda s: post(
+        MESSAGES, messages=said("Hi"), **ONE, **unknown(s))),
+    Case("Messages: a long thread's start", lambda s: post(
+        MESSAGES, messages=said(text(int(s * 100_000))), thread={"type": "create"}, **ONE)),
+    Case("Messages: counting", lambda s: post(
+        MESSAGES + "/count_tokens", messages=said(repeat("a1 ", s * TEXT - 1000)))),
     Case("`/tokenize`, with `token_strs`", lambda s: post(
         "/tokenize", prompt=repeat("a1 ", s * TEXT), return_token_strs=True)),
     Case("`/tokenize`, with a byte that has no id", lambda s: post(

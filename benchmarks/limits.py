@@ -17,7 +17,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import stacks
-from benchmarks.limit_cases import CASES, CONTEXT
+from benchmarks.limit_cases import CASES, CONTEXT, REPLY_ID
 from benchmarks.load import Connection, table
 from harness.servers import eventually
 
@@ -60,19 +60,24 @@ async def send(port, request):
             head, tail, size = (head + data[:2000])[:2000], (tail + data)[-400:], size + len(data)
     status = head[9:12].decode() or "closed"
     return (
-        status + (", then an error" if status == "200" and b'"error"' in tail else ""),
+        status
+        + (", then an error" if status == "200" and re.search(rb'"error":(?!null)', tail) else ""),
         head,
         size,
     )
 
 
 async def run_case(port, case, share):
-    location = ""
+    request = case.request(share)
     if case.setup:
         status, head, _ = await send(port, case.setup(share))
         assert status == "200", head
-        location = next(iter(re.findall(r"location: (\S+)", head.decode(errors="replace"))), "")
-    request = case.request(share).replace(b"{location}", location.encode(), 1)
+        for gap, pattern in (
+            (b"{location}", rb"location: (\S+)"),
+            (REPLY_ID.encode(), rb"(resp_\w+)"),
+        ):
+            if found := re.search(pattern, head):
+                request = request.replace(gap, found[1], 1)
     copies = max(round(case.copies * share), 1)
     async with asyncio.timeout(CASE_SECONDS):
         replies = await asyncio.gather(*(send(port, request) for _ in range(copies)))

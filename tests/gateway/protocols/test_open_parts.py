@@ -14,6 +14,7 @@ from harness.tools import TOOLS
 from tests.support.memory_gateway import MemoryGateway
 
 ASKED = [{"role": "user", "content": "a"}]
+FIND = TOOLS[0]["function"]
 CUSTOM = {"type": "custom", "custom": {"name": "patch"}}
 USAGE = {"include_usage": True, "continuous_usage_stats": True}
 PROTOCOLS = {
@@ -32,13 +33,33 @@ PROTOCOLS = {
             {"stream_options": USAGE},
         ],
     ),
+    "/v1/responses": (
+        {"input": ASKED},
+        {"tools": [{"type": "function", **FIND}, {"type": "custom", "name": "patch"}]},
+        [
+            {"store": False},
+            {"max_output_tokens": 30},
+            {"return_token_ids": True},
+            {"include": ["message.output_text.logprobs"]},
+            {"reasoning": {"summary": "auto"}},
+        ],
+    ),
+    "/v1/messages": (
+        {"messages": ASKED, "max_tokens": 999},
+        {"tools": [{"name": "find", "input_schema": FIND["parameters"]}]},
+        [
+            {"max_tokens": 30},
+            {"return_token_ids": True},
+            {"thread": {"type": "create"}},
+            {"thinking": {"type": "adaptive"}},
+            {"thinking": {"type": "adaptive", "display": "omitted"}},
+        ],
+    ),
 }
 """For each path: the least request, its tools, and options that change a stream's events."""
 WORDS = [" red", " green", "Hello", ".", "\n", " ", "%d", '"', "\\", "철", "\u2028", "\x01", "<s>"]
 END = 1
-RANDOM_VALUES = re.compile(
-    r'"(?:\w*id|created\w*|completed_at|signature|encrypted_content)": ?(?:"[^"]*"|\d{10})'
-)
+RANDOM_VALUES = re.compile(r'"(?:\w*id|created\w*|completed_at)": ?(?:"[^"]*"|\d{10})')
 _names = itertools.count()
 
 
@@ -85,7 +106,7 @@ def scripted(steps, request):
 
 
 def run(gateway, path, body, steps, *, in_conversation):
-    """The stream's events, and the conversation's export."""
+    """The stream's events, and the export of its conversation or stored response."""
     gateway.engines[0].script = lambda request: scripted(steps, request)
     conversation = f"/conversations/{next(_names)}" * in_conversation
     reply = gateway.start(conversation + path, body | {"stream": True})
@@ -97,7 +118,9 @@ def run(gateway, path, body, steps, *, in_conversation):
     response = reply.finish()
     assert response.status_code == 200, response.text
     events = RANDOM_VALUES.sub("", response.text).split("\n\n")
-    branches = gateway.http.get(conversation).json()["branches"] if in_conversation else []
+    if not in_conversation and path == "/v1/responses" and "store" not in body:
+        conversation = f"/conversations/{re.search('resp_[0-9a-f]+', response.text)[0]}"
+    branches = gateway.http.get(conversation).json()["branches"] if conversation else []
     return events, RANDOM_VALUES.sub("", json.dumps(branches))
 
 
@@ -136,8 +159,13 @@ def test_few_tokens_of_any_part_reach_the_encoder(gateway, ids, monkeypatch, pat
     assert len(updates) < 60
 
 
-def test_a_conversation_fails_if_logprobs_stop_coming(gateway, engine, ids):
+def test_only_a_conversation_fails_if_logprobs_stop_coming(gateway, engine, ids):
     engine.script = [*ids(" red" * 10), Delta("", ids(" red")), END]
     body = {"messages": ASKED, "stream": True}
     response = gateway.http.post("/conversations/unscored/v1/chat/completions", json=body)
     assert "The engine left out logprobs." in response.text
+
+    engine.script = [*ids(" red" * 10), Delta("", ids(" red")), END]
+    response = gateway.http.post("/v1/responses", json={"input": "a", "stream": True})
+    assert "event: response.completed" in response.text
+    assert f'"text":"{" red" * 11}"' in response.text
