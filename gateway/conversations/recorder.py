@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gateway.chat.events import MessageBuilder, PartEvent
 from gateway.chat.messages import Message
@@ -24,15 +25,22 @@ class SampledReply:
 class RecordedChoice:
     """What one choice has said so far."""
 
-    __slots__ = ("finish_reason", "logprobs", "message", "token_ids")
+    __slots__ = ("finish_reason", "logprobs", "message", "token_ids", "unsettled")
 
     def __init__(self) -> None:
         self.message = MessageBuilder()
         self.token_ids = array("I")
         self.logprobs = array("d")
         self.finish_reason = ""
+        self.unsettled: list[Any] = []
+        """An id, its logprob and its text, for each step since the last that `observe` saw.
+
+        A fast path adds those that only grow the open part. One list costs it fewer cache misses.
+        """
 
     def observe(self, update: Update, events: list[PartEvent]) -> None:
+        if self.unsettled:
+            self._settle()
         self.message.add(events)
         self.token_ids.fromlist(update.token_ids)
         for info in update.infos or ():
@@ -40,11 +48,12 @@ class RecordedChoice:
         if update.finish_reason:
             self.finish_reason = update.finish_reason
 
-    def grow(self, token_id: int, logprob: float, text: str) -> None:
-        """As `observe` does for one id that adds `text` to the open part."""
-        self.message.grow(text)
-        self.token_ids.append(token_id)
-        self.logprobs.append(logprob)
+    def _settle(self) -> None:
+        steps = self.unsettled
+        self.token_ids.fromlist(steps[0::3])
+        self.logprobs.fromlist(steps[1::3])
+        self.message.grow("".join(steps[2::3]))
+        steps.clear()
 
     def reply(self, as_sent_back: Callable[[Message], Message] | None) -> SampledReply:
         message = self.message.message()

@@ -26,6 +26,8 @@ from gateway.engines.vllm.sender import Sender
 from gateway.engines.vllm.shortcut import SocketShortcut
 from gateway.engines.vllm.tracing import RequestTracer
 
+_NO_ALTERNATIVES: list[tuple[int, float]] = []
+
 
 class _Observer(Protocol):
     """A feature that must see each step. With vLLM's default options there is none."""
@@ -143,24 +145,20 @@ class VllmEngine(Engine):
 
     def _deltas_with_infos(self, outputs: list[Any], packed: Any) -> list[Delta]:
         # One conversion for the whole step: slicing arrays for each request costs more.
-        table = numpy.fmax(packed.logprobs, LOWEST_LOGPROB)
-        sampled = table[:, 0].tolist()  # A row holds the actual id, then the likeliest ones.
-        ids, logprobs = packed.logprob_token_ids[:, 1:], table[:, 1:]
-        if ids.size:
-            ids, logprobs = ids.tolist(), logprobs.tolist()
-        starts = packed.cu_num_generated_tokens or range(len(outputs))
-        deltas = []
-        for output, start in zip(outputs, starts, strict=False):
-            new_ids, width = output.new_token_ids, self._top_counts.get(output.request_id)
+        logprobs = numpy.fmax(packed.logprobs, LOWEST_LOGPROB).ravel().tolist()
+        columns = packed.logprobs.shape[1]  # A row holds the actual id, then the likeliest ones.
+        ids = packed.logprob_token_ids.ravel().tolist() if columns > 1 else []
+        rows = packed.cu_num_generated_tokens or range(len(outputs))
+        deltas, width_of = [], self._top_counts.get
+        for output, row in zip(outputs, rows, strict=False):
+            new_ids, width = output.new_token_ids, width_of(output.request_id)
             if width is None:
                 infos = None
             elif not width and len(new_ids) == 1:  # Each token of a turn that is recorded.
-                infos = [TokenInfo(sampled[start], [])]
+                infos = [TokenInfo(logprobs[row * columns], _NO_ALTERNATIVES)]
             else:
-                infos = [
-                    TokenInfo(sampled[row], [*zip(ids[row][:width], logprobs[row], strict=False)])
-                    for row in range(start, start + len(new_ids))
-                ]
+                starts = range(row * columns, (row + len(new_ids)) * columns, columns)
+                infos = [_info_at(at, ids, logprobs, min(width + 1, columns)) for at in starts]
             if output.finish_reason is None and output.prefill_stats is None:
                 deltas.append(Delta(output.request_id, new_ids, None, infos))
             else:
@@ -188,3 +186,9 @@ class VllmEngine(Engine):
             else:
                 delta.finish_reason = reason
         return delta
+
+
+def _info_at(start: int, ids: list[int], logprobs: list[float], length: int) -> TokenInfo:
+    """From the first `length` entries of the row that begins at `start`."""
+    others = slice(start + 1, start + length)
+    return TokenInfo(logprobs[start], list(zip(ids[others], logprobs[others], strict=True)))

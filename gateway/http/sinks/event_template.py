@@ -24,6 +24,8 @@ from gateway.serving.parsed_reply import GrowingPart, ParsedReply
 _GAPS = b"".join((ID_GAP, NUMBER_GAP, TEXT_GAP))
 _find_gaps = re.compile(b"[%b]" % _GAPS).findall
 _NO_NUMBERS = repeat(0)
+_MOST_UNSETTLED = 3 * 256
+"""Then one id takes the slow path, on which the recorder packs what it has been given."""
 
 
 class _Blocked:
@@ -87,18 +89,19 @@ class PartTemplate:
         self._shows_ids = ID_GAP in encoded.event
         self._numbers = encoded.numbers or _NO_NUMBERS
         self._keep = encoded.keep
-        self._parser, self._record = part.parser, part.record
+        self._parser = part.parser
+        self._record = part.record.unsettled if part.record else None
         self.part = part
         self.writer = writer
 
     def send(self, token_id: int, text: str, infos: list[TokenInfo] | None) -> bool:
         writer, parser, record = self.writer, self._parser, self._record
-        if writer.is_full or (record is not None and not infos):
+        if writer.is_full or (record is not None and (not infos or len(record) > _MOST_UNSETTLED)):
             return False
         if parser is not None and not (text := parser.grow(token_id)):
             return False
         if record is not None and infos:
-            record.grow(token_id, infos[0].logprob, text)
+            record += token_id, infos[0].logprob, text
         if text or self._shows_ids:
             if self._keep is not None:
                 self._keep(text)

@@ -121,7 +121,7 @@ def run(gateway, path, body, steps, *, in_conversation):
     if not in_conversation and path == "/v1/responses" and "store" not in body:
         conversation = f"/conversations/{re.search('resp_[0-9a-f]+', response.text)[0]}"
     branches = gateway.http.get(conversation).json()["branches"] if conversation else []
-    return events, RANDOM_VALUES.sub("", json.dumps(branches))
+    return events, branches
 
 
 @pytest.mark.parametrize("path", PROTOCOLS)
@@ -157,6 +157,13 @@ def test_few_tokens_of_any_part_reach_the_encoder(gateway, ids, monkeypatch, pat
 
     assert len(events) > 600
     assert len(updates) < 60
+
+
+def test_a_long_part_is_recorded_whole(gateway, ids):
+    steps = [[i] for i in [*ids(" red green" * 400), END]]
+    _, (branch,) = run(gateway, "/v1/responses", {"input": ASKED}, steps, in_conversation=False)
+    assert branch["token_ids"][-len(steps) :] == [i for (i,) in steps]
+    assert branch["logprobs"][-len(steps) :] == [-n / 8 for n in range(len(steps))]
 
 
 def test_only_a_conversation_fails_if_logprobs_stop_coming(gateway, engine, ids):
