@@ -13,6 +13,7 @@ import yaml
 from gateway.settings import Settings
 from harness.scripted import chain, chained, paced
 from harness.servers import BIN, ROOT, Process, eventually, free_port, standin
+from tests.support.responses import checked_events
 from tests.support.sse import Streamed, generate, read_events, refusal
 
 pytestmark = pytest.mark.tools
@@ -160,6 +161,11 @@ def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     one.http.post("/conversations/a/v1/chat/completions", json=chat, headers=key).raise_for_status()
     assert len(two.http.get("/conversations/a", headers=key).json()["branches"]) == 1
+    ask = {"input": "Hi", "max_output_tokens": 4, "background": True}
+    path = "/v1/responses/" + one.http.post("/v1/responses", json=ask, headers=key).json()["id"]
+    last = checked_events(two.http.get(f"{path}?stream=true", headers=key).content)[-1]
+    assert last["response"]["usage"]["output_tokens"] == 4
+    assert two.http.get(path, headers=key).json() == last["response"]
     assert (
         one.metric("tokenwire_engine_up") == 1 and "tokenwire_" not in one.http.get("/metrics").text
     )

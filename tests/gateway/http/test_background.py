@@ -12,6 +12,7 @@ import redis
 
 from harness.scripted import ERROR, HANG, held
 from harness.servers import eventually, free_port, redis_server
+from tests.support.memory_gateway import MemoryGateway
 from tests.support.responses import checked, checked_events, events_of
 from tests.support.sse import refusal
 
@@ -156,6 +157,17 @@ def test_what_is_refused(gateway, engine, sdk):
     assert "background" in refusal(gateway.http.post(f"/v1/responses/{plain.id}/cancel")).message
     too_long = ASK | {"input": "a b " * 4000, "stream": True}
     assert refusal(gateway.http.post("/v1/responses", json=too_long)).param == "input"
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "code"),
+    [({"store": "none"}, 400, "invalid_value"), ({"conversation_bytes": 2000}, 503, "store_full")],
+)
+def test_one_that_could_not_be_retrieved_does_not_run(toy, settings, status, code):
+    with MemoryGateway(toy, **settings) as gateway:
+        assert refusal(gateway.http.post("/v1/responses", json=ASK), status).code == code
+        parts = gateway.parts
+        assert not (parts.admission.streams or parts.budget.held or parts.resumable.streams)
 
 
 def test_keys_limits_failure_and_drain(new_engine, new_gateway, connect, hold):
