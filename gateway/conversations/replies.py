@@ -63,7 +63,8 @@ class Replies:
         except UnavailableError:
             self.outcomes["failed"] += 1
             return False
-        self.outcomes["stored" if is_kept else "refused"] += 1
+        if MESSAGES in fields or not is_kept:  # A background reply is also written as it starts.
+            self.outcomes["stored" if is_kept else "refused"] += 1
         return is_kept
 
     async def earlier(self, owner: str, reply_id: str, hold: Hold) -> Earlier | None:
