@@ -16,7 +16,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.forking import ForkedGateway
+from harness.forking import Forked
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIN = Path(sys.executable).parent
@@ -28,6 +28,9 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+FORK_CORE = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # A spawned core imports everything again.
+PATIENT = ("--health-timeout", "120", "--stall-timeout", "300")
+"""For a gateway whose engine shares its cores, in a test that is not about health."""
 _claims = contextlib.ExitStack()
 atexit.register(_claims.close)
 _may_fork = False
@@ -97,7 +100,7 @@ class Process:
 
     def status(self, path="/health"):
         try:
-            return self.http.get(path, timeout=2).status_code
+            return self.http.get(path, timeout=30).status_code
         except httpx.TransportError:
             return None
 
@@ -123,7 +126,8 @@ class Process:
     def kill(self):
         with contextlib.suppress(psutil.Error):
             for process in self.family() if self.process.poll() is None else ():
-                process.kill()  # Some servers put their workers in sessions of their own.
+                with contextlib.suppress(psutil.Error):  # It may have ended with its parent.
+                    process.kill()  # Some servers put their workers in sessions of their own.
         self.signal_all(signal.SIGKILL)
         self.process.wait()
 
@@ -146,15 +150,19 @@ class Process:
 
 
 class ForkedProcess(Process):
-    """A gateway that is forked. Its command is what follows `tokenwire`."""
+    """A server that is forked. Its command is what follows `python -m`."""
+
+    def __init__(self, libraries, *arguments):
+        self._libraries = libraries
+        super().__init__(*arguments)
 
     def start(self):
-        self.process = ForkedGateway(self._command, self._env, self._output.name)
+        self.process = Forked(self._libraries, self._command, self._env, self._output)
         return self
 
 
 def allow_forking():
-    """For tests. A benchmark must measure a gateway that started as a user's does."""
+    """For tests. A benchmark must measure a server that started as a user's does."""
     global _may_fork
     _may_fork = True
 
@@ -162,11 +170,11 @@ def allow_forking():
 def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
     """A gateway that has keys also gets a metrics port, so that `Process.metric` can read it.
 
-    After `allow_forking`, one that only has upstreams is forked, unless `python` is given or `env`
-    has a variable that a library might read at import.
+    After `allow_forking`, one that has upstreams or vLLM is forked, unless `python` is given or
+    `env` has a variable that a library might read at import. vLLM's core always starts afresh.
     """
     port, env = port or free_port(), env or {}
-    command = ["serve", "--host", host, "--port", port]
+    command = ["gateway", "serve", "--host", host, "--port", port]
     options = {"--api-key", "--api-key-file", "--admin-key"}
     variables = {"TOKENWIRE_API_KEY", "TOKENWIRE_API_KEY_FILE", "TOKENWIRE_ADMIN_KEY"}
     metrics_port = port
@@ -175,11 +183,11 @@ def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
         command += ["--metrics-port", metrics_port]
     command += arguments
     has_upstreams = "--upstream" in arguments or "TOKENWIRE_UPSTREAM" in env
-    has_only_settings = all(name.startswith("TOKENWIRE_") for name in env)
-    if _may_fork and has_upstreams and has_only_settings and not python:
-        server = ForkedProcess(command, port, env, host)
+    has_only_settings = all(name.startswith(("TOKENWIRE_", "STANDIN_")) for name in env)
+    if _may_fork and (has_upstreams or "vllm" in arguments) and has_only_settings and not python:
+        server = ForkedProcess("gateway" if has_upstreams else "vllm", command, port, env, host)
     else:
-        server = Process([python or sys.executable, "-m", "gateway", *command], port, env, host)
+        server = Process([python or sys.executable, "-m", *command], port, env, host)
     server.metrics_url = f"http://{host}:{metrics_port}/metrics"
     return server
 
@@ -190,11 +198,14 @@ def standin(mode="replay", step_ms=5, trace=None):
 
 
 def vllm_serve(*arguments, rust=False, env=None, model=MODEL, scale_out=True):
+    """After `allow_forking` it is forked, and forks its core."""
     port = free_port()
-    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *arguments]
+    command = ["serve", model, "--host", "127.0.0.1", "--port", port, *arguments]
     command += ["--enable-prompt-tokens-details", *["--enable-scale-out"] * scale_out]
-    front_end = {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
-    return Process(command, port, (env or standin()) | front_end)
+    env = (env or standin()) | {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
+    if _may_fork:
+        return ForkedProcess("vllm", ["vllm.entrypoints.cli.main", *command], port, env | FORK_CORE)
+    return Process([BIN / "vllm", *command], port, env)
 
 
 def redis_server(*arguments):
