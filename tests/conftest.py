@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import math
 import os
 import sys
 from functools import cache
@@ -8,20 +9,31 @@ from pathlib import Path
 
 import openai
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from detok import Tokenizer
 from harness.scripted import ScriptedVllm
-from harness.servers import MODEL, allow_forking, eventually, tokenwire
+from harness.servers import MODEL, PATIENT, allow_forking, eventually, tokenwire
 from tests.support.toy import make_toy_model
 
 pytest.register_assert_rewrite("tests.support.contract")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 allow_forking()
 gc.set_threshold(20_000)  # As the gateway does. Imports make many objects, and few cycles.
 if not find_spec("vllm"):  # transformers imports torch wherever it finds it, which takes seconds.
     sys.modules["torch"] = None
+
+LONGEST_GROUPS = [
+    "test_installs", "test_sampling", "test_real_health", "local", "test_parallel", "test_chart",
+    "each_way", "test_front_end", "test_core", "test_clients",
+]  # fmt: skip
 
 
 def pytest_xdist_auto_num_workers(config):
@@ -29,17 +41,28 @@ def pytest_xdist_auto_num_workers(config):
     return 0 if any(".py" in argument for argument in config.args) else 4
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def group_of(item):
     """Tests that share something costly to load or start go to one worker."""
+    if "local" in item.fixturenames:
+        return "local"
+    if "own_engine" in item.fixturenames:
+        return "each_way"
+    if item.get_closest_marker("vllm") or item.get_closest_marker("tools"):
+        return item.path.stem
+    if "load" in item.fixturenames or "smollm2" in item.name:
+        return "tokenizers"
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """Long groups go first and single tests last, so that all workers end at about the same time."""
     for item in items:
-        if "local" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("local"))
-        elif item.get_closest_marker("vllm") or item.get_closest_marker("tools"):
-            shares_vllm = item.path.parent.name == "real_vllm" and "server" in item.fixturenames
-            item.add_marker(pytest.mark.xdist_group("vllm" if shares_vllm else item.path.stem))
-        elif "load" in item.fixturenames or "smollm2" in item.name:
-            item.add_marker(pytest.mark.xdist_group("tokenizers"))
+        if group := group_of(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+    yield
+    places = {group: place for place, group in enumerate(LONGEST_GROUPS)} | {None: math.inf}
+    items.sort(key=lambda item: places.get(group_of(item), len(LONGEST_GROUPS)))
 
 
 def pytest_collection_finish():
@@ -76,7 +99,7 @@ def ids(toy):
 @pytest.fixture(scope="session")
 def _pair(toy_folder, toy):
     with ScriptedVllm(toy_folder, toy) as engine:
-        with tokenwire("--upstream", engine.url, "--keep-alive", "0.4") as gateway:
+        with tokenwire("--upstream", engine.url, *PATIENT) as gateway:
             yield engine, gateway.ready()
             assert "Traceback" not in gateway.log
 
@@ -91,7 +114,7 @@ def engine(_pair):
 
 @pytest.fixture
 def gateway(_pair, engine):
-    return _pair[1]
+    return _pair[1].ready()  # The last test may have had its engine ejected.
 
 
 @pytest.fixture
@@ -128,5 +151,5 @@ def new_gateway(stack):
 def local():
     """The real model on the local engine."""
     # torch's threads spin while they wait for each other, which is very slow on busy cores.
-    with tokenwire(MODEL, "--engine", "local", env={"OMP_NUM_THREADS": "1"}) as server:
+    with tokenwire(MODEL, "--engine", "local", *PATIENT, env={"OMP_NUM_THREADS": "1"}) as server:
         yield server.ready(timeout=900)
