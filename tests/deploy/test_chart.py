@@ -12,7 +12,7 @@ import yaml
 
 from gateway.settings import Settings
 from harness.scripted import chain, chained, paced
-from harness.servers import BIN, ROOT, Process, eventually, free_port, standin
+from harness.servers import BIN, FORK_CORE, ROOT, Process, eventually, free_port, standin
 from tests.support.responses import checked_events
 from tests.support.sse import Streamed, generate, read_events, refusal
 
@@ -282,8 +282,9 @@ def test_a_hung_vllm_is_restarted_and_a_paused_one_is_not(new_engine):
 def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
     objects, back, front = render("--set", f"engine.kind={kind}"), free_port(), free_port()
     swaps = {"0.0.0.0": "127.0.0.1", "tokenwire-engines.default.svc": "localhost"}
+    env = standin() | (FORK_CORE if kind == "vllm" else {})
     stack.enter_context(
-        start(objects, "tokenwire-engines", back, swaps | {"8000": back}, standin())
+        start(objects, "tokenwire-engines", back, swaps | {"8000": back}, env)
     ).ready()
     swaps |= {"localhost:8000": f"localhost:{back}", ":8080": f":{front}"}
     gateway = stack.enter_context(

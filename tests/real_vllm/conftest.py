@@ -1,23 +1,33 @@
+import contextlib
+
 import pytest
 
-from harness.servers import MODEL, QUIET, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, QUIET, standin, tokenwire, vllm_serve
+
+
+@pytest.fixture(scope="package")
+def own_engine(tmp_path_factory):
+    """One for two of the ways, as its core takes long to start."""
+    trace = tmp_path_factory.mktemp("vllm") / "trace.jsonl"
+    options = ("--engine", "vllm", *PATIENT, "--", "--max-num-seqs", "64")
+    with tokenwire(MODEL, *options, env=standin(trace=trace)) as engine:
+        engine.trace = trace
+        yield engine.ready()
 
 
 @pytest.fixture(scope="package", params=["in process", "link", "python", "rust"])
-def server(request, tmp_path_factory):
+def server(request, own_engine, tmp_path_factory):
     """A gateway on the real vLLM, each way that it can be. `trace` has what the worker got."""
-    trace = tmp_path_factory.mktemp("vllm") / "trace.jsonl"
-    env = standin(trace=trace)
-    if request.param in ("in process", "link"):
-        engine = tokenwire(MODEL, "--engine", "vllm", "--", "--max-num-seqs", "64", env=env)
-    else:
-        engine = vllm_serve(rust=request.param == "rust", env=env)
-    with engine:
-        gateway = engine if request.param == "in process" else tokenwire("--upstream", engine.url)
-        with gateway:
-            gateway.way, gateway.engine, gateway.trace = request.param, engine, trace
-            engine.ready()
-            yield gateway.ready()
+    way, engine, trace = request.param, own_engine, own_engine.trace
+    with contextlib.ExitStack() as stack:
+        if way in ("python", "rust"):
+            trace = tmp_path_factory.mktemp("vllm") / "trace.jsonl"
+            engine = stack.enter_context(vllm_serve(rust=way == "rust", env=standin(trace=trace)))
+        gateway = engine.ready()
+        if way != "in process":
+            gateway = stack.enter_context(tokenwire("--upstream", engine.url, *PATIENT))
+        gateway.way, gateway.engine, gateway.trace = way, engine, trace
+        yield gateway.ready()
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,7 @@ def summary(server, body, stream):
     with server.http.stream("POST", path, json=body) as response:
         assert response.status_code == 200, response.read()
         chunks = (
-            [e["data"] for e in read_events(response)][:-1]
+            [e["data"] for e in read_events(response) if "data" in e][:-1]
             if stream
             else [json.loads(response.read())]
         )

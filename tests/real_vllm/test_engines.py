@@ -1,11 +1,10 @@
 import json
-import signal
 
 import pytest
 
-from harness.servers import MODEL, eventually, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, eventually, tokenwire, vllm_serve
 from tests.support.contract import EngineContract
-from tests.support.sse import Streamed, generate, read_events, refusal
+from tests.support.sse import generate, refusal
 
 pytestmark = pytest.mark.vllm
 
@@ -22,31 +21,35 @@ class TestVllm(EngineContract):
         eventually(is_idle)
 
 
+def settings_in_the_worker(server, prompt):
+    """Of the last request with this prompt. A health check may have sent one since."""
+    records = map(json.loads, server.trace.read_text().split("\n")[:-1])
+    return [record["params"] for record in records if record["prompt"] == prompt][-1]
+
+
 def test_settings_reach_the_worker(server):
     sampling = {
         "max_tokens": 2, "min_tokens": 1, "temperature": 0.5, "top_p": 0.25, "top_k": 3, "min_p": 0.125,
         "seed": 9, "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5,
     }  # fmt: skip
-    generate(server, prompt=[500, 501], **sampling)
-    record = json.loads(server.trace.read_text().splitlines()[-1])
-    assert record["prompt"] == [500, 501]
-    assert record["params"].items() >= sampling.items()
+    prompt = [500, 501, len(server.way)]  # Two ways share a worker.
+    generate(server, prompt=prompt, **sampling)
+    assert settings_in_the_worker(server, prompt).items() >= sampling.items()
 
 
 def test_logit_bias_arrives_or_is_refused(server):
-    body = {"prompt": [500], "max_tokens": 1, "logit_bias": {"7": 2}}
+    prompt = [500, len(server.way)]
+    body = {"prompt": prompt, "max_tokens": 1, "logit_bias": {"7": 2}}
     response = server.http.post("/v1/generate", json=body)
     if server.way == "rust":
         assert "logit_bias" in refusal(response).message
     else:
-        assert json.loads(server.trace.read_text().splitlines()[-1])["params"]["logit_bias"] == {
-            "7": 2
-        }
+        assert settings_in_the_worker(server, prompt)["logit_bias"] == {"7": 2}
 
 
 def test_cached_tokens(server):
     def cached(**more):
-        body = {"prompt": list(range(2000, 2300)), "max_tokens": 2} | more
+        body = {"prompt": [len(server.way), *range(2001, 2300)], "max_tokens": 2} | more
         return generate(server, **body).usage["prompt_tokens_details"]["cached_tokens"]
 
     assert cached(n=3) == 0
@@ -69,16 +72,6 @@ def test_a_grammar_is_applied(server, load):
     bad = server.http.post("/v1/generate", json=ask | {"prompt": "not json", "stream": False})
     refusal(bad, 502)
     assert server.status() == 200
-
-
-def test_a_dead_core_fails_every_stream_and_the_process():
-    with tokenwire(MODEL, "--engine", "vllm", env=standin()) as server:
-        body = {"prompt": [500], "max_tokens": 5000}
-        with server.ready().http.stream("POST", "/v1/generate", json=body) as response:
-            (core,) = [process for process in server.family() if "EngineCore" in process.name()]
-            core.send_signal(signal.SIGKILL)
-            assert Streamed.of(read_events(response)).error["code"] == "engine_failed"
-        assert server.exit_code() == 1
 
 
 def test_a_server_without_the_flag_is_told_which():

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from harness.servers import MODEL, eventually, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, eventually, standin, tokenwire, vllm_serve
 from tests.support.contract import EngineContract
 from tests.support.sse import Streamed, generate, read_events
 from tests.support.vllm_processes import are_gone, named
@@ -53,7 +53,7 @@ class TestBehindVllmServe(SeveralIdsAStep):
     @classmethod
     def server(cls):
         with vllm_serve(*SPECULATION) as engine:
-            with tokenwire("--upstream", engine.ready().url) as gateway:
+            with tokenwire("--upstream", engine.ready().url, *PATIENT) as gateway:
                 yield gateway.ready()
 
 
@@ -61,7 +61,7 @@ class TestTwoRanksOverTheLink(SeveralIdsAStep):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, two_ranks):
-        with tokenwire("--upstream", two_ranks.url) as gateway:
+        with tokenwire("--upstream", two_ranks.url, *PATIENT) as gateway:
             yield gateway.ready()
 
 
@@ -101,7 +101,8 @@ def test_two_shards_compute_the_model_and_die_with_the_gateway(tmp_path):
     prompt = list(range(500, 520))
     expected = network.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)
 
-    options = ("--tokenizer", MODEL, "--engine", "vllm", "--", "-tp", "2", "--max-model-len", "256")
+    options = ("--tokenizer", MODEL, "--engine", "vllm", *PATIENT)
+    options += ("--", "-tp", "2", "--max-model-len", "256")
     with tokenwire(tmp_path, *options, env=standin("real")) as server:
         reply = generate(server.ready(timeout=600), prompt=prompt, temperature=0, max_tokens=8)
         assert reply.ids == expected[0, len(prompt) :].tolist()

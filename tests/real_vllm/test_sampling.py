@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from harness.servers import MODEL, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, standin, tokenwire, vllm_serve
 from tests.support.sse import generate, refusal
 from tests.support.tagged_chats import check_structural_tags
 
@@ -19,7 +19,9 @@ LOOP = {"prompt": "Say: cat" + " cat" * 6, "max_tokens": 6, "temperature": 0, "i
 
 @pytest.fixture(scope="module")
 def ours():
-    with tokenwire(MODEL, "--engine", "vllm", "--", *ENGINE, env=standin("real")) as server:
+    with tokenwire(
+        MODEL, "--engine", "vllm", *PATIENT, "--", *ENGINE, env=standin("real")
+    ) as server:
         server.http.timeout = 300
         yield server.ready()
 
@@ -30,12 +32,12 @@ def real(request, ours):
         yield ours
         return
     if request.param == "link":
-        with tokenwire("--upstream", ours.url) as gateway:
+        with tokenwire("--upstream", ours.url, *PATIENT) as gateway:
             gateway.http.timeout = 300
             yield gateway.ready()
         return
     with vllm_serve(*ENGINE, rust=request.param == "rust", env=standin("real")) as engine:
-        with tokenwire("--upstream", engine.ready().url) as gateway:
+        with tokenwire("--upstream", engine.ready().url, *PATIENT) as gateway:
             gateway.http.timeout = 300
             yield gateway.ready()
 

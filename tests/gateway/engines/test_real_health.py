@@ -1,4 +1,4 @@
-"""A real vLLM that is paused, and one whose core hangs."""
+"""A real vLLM that is paused, and one whose core hangs or dies."""
 
 import signal
 import subprocess
@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.servers import MODEL, ROOT, eventually, standin, tokenwire, vllm_serve
-from tests.support.sse import generate
+from tests.support.sse import Streamed, generate, read_events
 
 pytestmark = pytest.mark.vllm
 
-LONG = {"prompt": [500], "max_tokens": 200, "temperature": 0}
+LONG = {"prompt": [500], "max_tokens": 400, "temperature": 0}  # At least eight seconds.
 
 
 def passes_the_charts_probe(server):
@@ -34,7 +34,10 @@ class TestStockVllm:
     def servers(cls):
         env = standin(step_ms=20) | {"VLLM_SERVER_DEV_MODE": "1"}
         with vllm_serve(env=env) as python, vllm_serve(rust=True, env=env) as rust:
-            upstreams = f"{python.ready().url},{rust.ready().url}"
+            for engine in (python, rust):  # A first request is slow, and the two must keep step.
+                body = {"model": MODEL, "prompt": [500], "max_tokens": 2}
+                engine.ready().http.post("/v1/completions", json=body).raise_for_status()
+            upstreams = f"{python.url},{rust.url}"
             with tokenwire("--upstream", upstreams, "--routing", "round-robin") as gateway:
                 yield gateway.ready(), {"python": python, "rust": rust}
 
@@ -63,7 +66,7 @@ class TestStockVllm:
         for engine in engines.values():
             assert engine.status("/health_generate") == 503 and passes_the_charts_probe(engine)
             engine.http.post("/resume").raise_for_status()
-        assert [reply.result().ids for reply in replies] == [[500] * 200] * 2
+        assert [reply.result().ids for reply in replies] == [[500] * 400] * 2
         assert gateway.metric("tokenwire_failovers_total") == before
 
     @pytest.mark.parametrize("front_end", ["python", "rust"])
@@ -73,7 +76,7 @@ class TestStockVllm:
         core_of(engine).send_signal(signal.SIGSTOP)
         try:
             assert not passes_the_charts_probe(engine) and engine.status() == 200
-            assert [reply.result(90).ids for reply in replies] == [[500] * 200] * 2
+            assert [reply.result(90).ids for reply in replies] == [[500] * 400] * 2
             assert gateway.metric("tokenwire_failovers_total", result="moved") == before + 1
             eventually(lambda: gateway.metric("tokenwire_engine_up") == 1, 30)
         finally:
@@ -89,7 +92,7 @@ class TestStockVllm:
             assert len(scores) == len(prompt) and all(score < 0 for score in scores[1:])
 
 
-def test_our_engine_fails_its_liveness_probe_when_its_core_hangs_while_idle():
+def test_our_engine_is_not_ready_while_its_idle_core_hangs_and_exits_when_it_dies():
     with tokenwire(MODEL, "--engine", "vllm", env=standin()) as server:
         core = core_of(server.ready())
         core.send_signal(signal.SIGSTOP)
@@ -99,3 +102,9 @@ def test_our_engine_fails_its_liveness_probe_when_its_core_hangs_while_idle():
             assert server.status() == 503
         core.send_signal(signal.SIGCONT)
         assert generate(server.ready(), prompt=[500], max_tokens=2).ids == [500, 500]
+
+        body = {"prompt": [500], "max_tokens": 5000}
+        with server.http.stream("POST", "/v1/generate", json=body) as response:
+            core.send_signal(signal.SIGKILL)
+            assert Streamed.of(read_events(response)).error["code"] == "engine_failed"
+        assert server.exit_code() == 1
