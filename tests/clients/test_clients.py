@@ -115,7 +115,7 @@ def test_schemathesis_finds_no_server_error(toy_folder, toy, tmp_path):
         engine.context = 600
         output = run(
             *(BIN / "schemathesis", "run", f"{gateway.ready().url}/openapi.json", "--seed", 1),
-            *("--checks", "not_a_server_error", "--max-examples", 30),
+            *("--checks", "not_a_server_error", "--max-examples", 30, "--request-timeout", 120),
             *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"),
             cwd=tmp_path,
         )

@@ -1,11 +1,8 @@
 import ssl
-import time
-from itertools import pairwise
 
 import httpx
 import pytest
 
-from harness.scripted import paced
 from harness.servers import Process, eventually, free_port
 from tests.support.sse import read_events
 
@@ -24,17 +21,24 @@ def test_nginx_with_tls_and_gzip_holds_no_token_back(gateway, engine, certificat
                 location / {{ proxy_pass {gateway.url}; }}
             }}
         }}""")
-    engine.script = paced([5, 6, 7, 8, 9], 0.3)
+    arrived = []
+
+    def script(body):
+        """Each token waits until the client has the one before it."""
+        for count, token_id in enumerate([5, 6, 7, 8, 9]):
+            while len(arrived) < count:
+                yield 0.01
+            yield token_id
+
+    engine.script = script
     trust = ssl.create_default_context(cafile=certificate[0])
     with (
         Process(["nginx", "-c", tmp_path / "nginx.conf"], port) as nginx,
         httpx.Client(base_url=f"https://127.0.0.1:{port}", verify=trust, trust_env=False) as client,
     ):
         eventually(nginx.status)
-        with client.stream(
-            "POST", "/v1/generate", json={"prompt": "a", "max_tokens": 5}
-        ) as response:
-            arrivals = [
-                time.monotonic() for event in read_events(response) if set(event) == {"data"}
-            ]
-    assert [later - earlier > 0.1 for earlier, later in pairwise(arrivals)] == [True] * 4
+        body = {"prompt": "a", "max_tokens": 5}
+        with client.stream("POST", "/v1/generate", json=body, timeout=30) as response:
+            for event in read_events(response):
+                arrived += event.get("data", {}).get("token_ids", [])
+    assert arrived == [5, 6, 7, 8, 9]

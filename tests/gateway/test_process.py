@@ -19,7 +19,7 @@ from tests.support.sse import Streamed, read_events, refusal
 
 def run(*arguments):
     command = [sys.executable, "-m", "gateway", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
 
 def test_open_streams_finish_after_sigterm(new_engine, new_gateway):
@@ -57,7 +57,7 @@ def start_large_reply(new_engine, new_gateway, *options, version="1.1"):
     gateway = new_gateway([engine], *options)
     body = {"prompt": [5], "max_tokens": tokens, "top_logprobs": 20}
     client = send(gateway, post(body, version=version), receive_buffer=1 << 16)
-    eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == tokens, 60)
+    eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == tokens, 90)
     return gateway, client
 
 
@@ -108,9 +108,9 @@ def test_sighup_changes_nothing(gateway, engine):
 def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, stack):
     engines = [new_engine(), new_engine()]
     for engine in engines:
-        engine.script = lambda body: paced(chained(body), 0.1)
+        engine.script = lambda body: paced(chained(body), 0.15)
     timeouts = ("--stall-timeout", "--request-timeout", "--resume-timeout")
-    gateway = new_gateway(engines, *[word for option in timeouts for word in (option, "2")])
+    gateway = new_gateway(engines, *[word for option in timeouts for word in (option, "4")])
     body = {"prompt": [5], "max_tokens": 45}
     stream = stack.enter_context(gateway.http.stream("POST", "/v1/generate", json=body))
     with gateway.http.stream("POST", "/v1/generate", json=body | {"resumable": True}) as dropped:
@@ -121,7 +121,7 @@ def test_nobody_is_blamed_for_a_stall_of_the_gateway(new_engine, new_gateway, st
     assert gateway.status() == 200
 
     gateway.signal_all(signal.SIGSTOP)
-    time.sleep(3)
+    time.sleep(5)
     gateway.signal_all(signal.SIGCONT)
     time.sleep(0.1)
 

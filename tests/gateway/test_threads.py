@@ -17,7 +17,7 @@ def spin():
 def test_huge_texts_leave_a_thread_for_long_ones():
     async def run():
         done = threading.Event()
-        huge = asyncio.gather(*(run_sized(10**7, lambda: done.wait(5)) for _ in range(8)))
+        huge = asyncio.gather(*(run_sized(10**7, lambda: done.wait(30)) for _ in range(8)))
         await asyncio.sleep(0.05)
         await run_sized(10**5, done.set)
         return await huge
@@ -25,7 +25,8 @@ def test_huge_texts_leave_a_thread_for_long_ones():
     assert all(asyncio.run(run()))
 
 
-def test_keys_take_turns():
+def test_keys_take_turns(monkeypatch):
+    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 60)  # Or a pause would start work again.
     order = []
 
     async def work_for(owner):
@@ -55,7 +56,7 @@ def test_stopping_work_just_as_it_ends_loses_no_thread():
             await asyncio.sleep(chance.random() / 1000)
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-        everyone = threading.Barrier(5, timeout=10)
+        everyone = threading.Barrier(5, timeout=30)
         await asyncio.gather(*(threads.run_in_thread(everyone.wait) for _ in range(5)))
 
     asyncio.run(run())

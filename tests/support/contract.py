@@ -120,6 +120,7 @@ class EngineContract:
             model=MODEL,
             messages=[{"role": "user", "content": "Hello"}],
             max_tokens=8,
+            temperature=0,
             extra_body={"return_token_ids": True},
         )
         (choice,) = reply.choices

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.settings import Settings
 from harness.scripted import CUT, HANG
 from harness.servers import eventually, redis_server
 from harness.tools import TOOLS
 from schemas.conversations import Conversation
 from tests.gateway.conversations.client import END, Client
+from tests.support.memory_gateway import MemoryGateway
 from tests.support.sse import refusal
 
 
@@ -50,9 +52,11 @@ def test_branches(client, texts, options, shape):
 
 def test_concurrent_turns_branch(client, engine):
     client.say("a")
-    engine.script = [0.4, *engine.script]
+    engine.core_frozen = True
     with ThreadPoolExecutor() as pool:
         outcomes = pool.map(lambda text: client.say("a", "up", text), "bc")
+        eventually(lambda: engine.running == 2)
+        engine.core_frozen = False
     assert (sorted(outcomes), client.shape()) == (["branched", "extended"], [2, 2])
 
 
@@ -97,17 +101,17 @@ def test_a_conversation_keeps_to_its_key_and_its_engine(new_engine, new_gateway,
     assert ann.shape() == [6]
 
 
-def test_a_full_store_refuses_new_conversations_and_idle_ones_expire(new_engine, new_gateway, ids):
-    engine = new_engine()
-    engine.script = [*ids("up"), END]
-    gateway = new_gateway([engine], "--conversation-bytes", "16000", "--conversation-timeout", "2")
+def test_a_full_store_refuses_new_conversations_and_idle_ones_expire(stack, monkeypatch, toy, ids):
+    gateway = stack.enter_context(MemoryGateway(toy, conversation_bytes=16000))
+    gateway.engines[0].script = [*ids("up"), END]
     first = Client(gateway)
     first.say("a")
     statuses = [Client(gateway).post("a").status_code for _ in range(40)]
     assert statuses[0] == 200 and statuses[-1] == 503
     assert first.say("a", "up", "b" * 80) == "extended"
     assert refusal(first.post("a", "up", "c" * 80), 413).code == "conversation_too_large"
-    time.sleep(2.1)
+    later = time.monotonic() + Settings().conversation_timeout
+    monkeypatch.setattr("gateway.conversations.memory_store.monotonic", lambda: later)
     assert Client(gateway).say("a") == "started"
     refusal(first.request("GET"), 404)
 

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,12 +24,12 @@ from gateway.server.assembly import Gateway
 from gateway.serving.health import HealthChecks
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
 from gateway.settings import Settings
-from harness.scripted import chain, chained, paced
+from harness.scripted import chain, chained, held
 from harness.servers import eventually
 from tests.gateway.engines.peers import scripted_link
 from tests.support.sse import generate, refusal
 
-SHORT_WAITS = ("--health-timeout", "1", "--stall-timeout", "4")
+SHORT_WAITS = ("--health-timeout", "2", "--stall-timeout", "4")
 
 
 @pytest.fixture
@@ -36,10 +37,6 @@ def threads():
     threads = ThreadPoolExecutor()
     yield threads
     threads.shutdown(wait=False)  # After a failure, a stream may last until its gateway is killed.
-
-
-def slowly(body):
-    return paced(chained(body), 0.05)
 
 
 def assert_nobody_was_blamed(gateway):
@@ -74,12 +71,14 @@ def test_a_hung_core_is_ejected_though_its_front_end_answers(new_engine, new_gat
 def test_a_paused_engine_keeps_its_streams_and_gets_no_more(new_engine, new_gateway, threads):
     engines = [new_engine(), new_engine()]
     gateway = new_gateway(engines, *SHORT_WAITS)
+    released = threading.Event()
     for engine in engines:
-        engine.script = slowly
+        engine.script = lambda body: held(chained(body), 5, released)
     reply = threads.submit(generate, gateway, prompt=[5], max_tokens=40)
     eventually(lambda: gateway.metric("tokenwire_completion_tokens_total"))
     (busy,) = [engine for engine in engines if engine.running]
     busy.paused = True
+    released.set()
     time.sleep(4)
     for first in range(4, 12):
         generate(gateway, prompt=[first], max_tokens=1)

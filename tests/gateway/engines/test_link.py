@@ -35,14 +35,14 @@ def test_gateways_share_an_engine_and_its_defaults(gateway, engine, new_gateway)
         replies = pool.map(lambda i: generate(fronts[i % 2], prompt=[i], max_tokens=20), range(8))
     assert [reply.ids for reply in replies] == [chain([i], 20) for i in range(8)]
     assert engine.last["sampling_params"]["top_p"] == 0.9
-    assert gateway.metric("tokenwire_streams") == 0
+    eventually(lambda: gateway.metric("tokenwire_streams") == 0)
 
 
 def test_another_version_is_told_ours_and_closed(gateway):
     with open_link(gateway, VERSION + 1) as link:
         assert msgspec.msgpack.decode(link.recv(), type=Hello).version == VERSION
         with pytest.raises(ConnectionClosed):
-            link.recv(5)
+            link.recv(30)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import psutil
 import pydantic
 import pytest
 
-from harness.servers import MODEL, QUIET, ROOT, eventually, tokenwire
+from harness.servers import MODEL, PATIENT, QUIET, ROOT, eventually, tokenwire
 from tests.support.contract import EngineContract
 from tests.support.sse import generate, refusal
 from tests.support.tagged_chats import check_structural_tags
@@ -31,7 +31,7 @@ class TestLocalOverTheLink(EngineContract):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, local):
-        with tokenwire("--upstream", local.url) as gateway:
+        with tokenwire("--upstream", local.url, *PATIENT) as gateway:
             gateway.engine = local
             yield gateway.ready()
 

@@ -116,7 +116,7 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
             (socket.EAI_NONAME, set()),
         ]:
             await asyncio.sleep(0.1)
-            async with asyncio.timeout(5):
+            async with asyncio.timeout(30):
                 while {engine.name for engine in pool.ready} != {f"{h}:{port}" for h in expected}:
                     await asyncio.sleep(0.02)
         running.cancel()

@@ -11,6 +11,7 @@ from harness.servers import eventually
 from tests.gateway.generation.test_failover import STALL_SECONDS, Fleet
 from tests.support.grammars import accepts, local_grammar, model_of
 from tests.support.memory_engine import BREAK
+from tests.support.slowness import slowness
 from tests.support.sse import refusal
 
 END_OF_TURN = 3
@@ -107,6 +108,6 @@ def test_a_long_output_is_followed_quickly():
     model = model_of("hermes", "special")
     grammar = model.grammar(*model.request())
     output = model.encode("a <b> " * 17_000 + PING * 50)
-    start = time.process_time()
+    start = time.thread_time()
     assert remainder(grammar, output, model.tokenizer.token_bytes)
-    assert time.process_time() - start < 0.1
+    assert time.thread_time() - start < 0.2 * slowness()

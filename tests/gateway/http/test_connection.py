@@ -14,7 +14,18 @@ import pytest
 from gateway.engines.link import VERSION
 from harness.scripted import HANG, chain, chained, paced
 from harness.servers import Process, eventually, free_port
-from tests.support.raw import GET, UPGRADE, memory_under, post, push, read_all, read_reply, send
+from tests.support.raw import (
+    GET,
+    UPGRADE,
+    cpu_before_a_reply,
+    memory_under,
+    post,
+    push,
+    read_all,
+    read_reply,
+    send,
+)
+from tests.support.slowness import slowness
 from tests.support.sse import Streamed, generate, read_events
 
 LAST_GET = b"GET /health/live HTTP/1.1\r\nconnection: close\r\n\r\n"
@@ -102,7 +113,7 @@ def test_a_trailer_is_no_header(gateway):
 
 def test_one_byte_chunks_are_read_while_others_are_served(gateway):
     with send(gateway, CHUNKED + b"1\r\n \r\n" * 300_000 + HI + b"0\r\n\r\n") as client:
-        assert gateway.status() == 200
+        assert cpu_before_a_reply(gateway) < slowness()
         assert read_reply(client)[0] == 200
 
 
@@ -164,7 +175,7 @@ def test_a_websocket_cannot_pile_up_frames(gateway, frames):
     with memory_under(gateway, 30), send(gateway, UPGRADE % VERSION, 4096) as client:
         assert client.recv(12) == b"HTTP/1.1 101"
         push(client, b"\x02\x80\0\0\0\0" + frames * (40_000_000 // len(frames)))
-        assert gateway.status() == 200
+        assert cpu_before_a_reply(gateway) < slowness()
 
 
 def test_leaving_in_the_middle_of_a_large_reply_is_no_error(gateway, engine):

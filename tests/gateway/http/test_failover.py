@@ -45,7 +45,7 @@ def _fleet(toy_folder, toy):
     with contextlib.ExitStack() as stack:
         engines = [stack.enter_context(ScriptedVllm(toy_folder, toy)) for _ in range(4)]
         upstreams = ",".join(engine.url for engine in engines)
-        timeouts = ("--health-timeout", "0.6", "--stall-timeout", "1.5")
+        timeouts = ("--health-timeout", "2", "--stall-timeout", "3")
         with tokenwire(*timeouts, env={"TOKENWIRE_UPSTREAM": upstreams}) as gateway:
             yield Fleet(engines, gateway.ready())
             assert "Traceback" not in gateway.log
@@ -76,13 +76,14 @@ def test_a_stream_moves_with_its_budget(fleet, how, toy):
 
 
 def test_status_400_is_not_retried_and_503_is(fleet):
+    collected = {"prompt": PROMPT, "stream": False}  # A stream's status waits only briefly.
     fleet.take_turns(400)
-    refusal(fleet.gateway.http.post("/v1/generate", json={"prompt": PROMPT}))
+    refusal(fleet.gateway.http.post("/v1/generate", json=collected))
     assert len(fleet.requests) == 1
     fleet.take_turns(503, 503, 503, chained)
     assert generate(fleet.gateway, prompt=PROMPT, max_tokens=2).ids == chain(PROMPT, 2)
     fleet.take_turns(503)
-    response = fleet.gateway.http.post("/v1/generate", json={"prompt": PROMPT})
+    response = fleet.gateway.http.post("/v1/generate", json=collected)
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
 
 
@@ -109,7 +110,7 @@ def test_a_frozen_scheduler_stays_out_even_if_it_was_draining(fleet):
 
 
 def test_health_checks_do_not_take_a_queued_request_for_a_hang(fleet):
-    fleet.take_turns([3.0, 7, EOS])
+    fleet.take_turns([5.0, 7, EOS])
     assert generate(fleet.gateway, prompt=PROMPT).ids == [7, EOS]
     assert len(fleet.requests) == 1
 

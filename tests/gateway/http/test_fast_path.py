@@ -13,7 +13,7 @@ def test_a_reader_that_falls_behind_gets_every_id_in_order(new_engine, new_gatew
     engine.script = [step for i in range(0, 20_000, 100) for step in (*output[i : i + 100], 0.005)]
     body = {"prompt": [5], "n": 2, "max_tokens": 20_000, "stream": True, "return_token_ids": True}
     with unread_stream(gateway, "/v1/completions", body) as slow:
-        eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") > 16_000)
+        eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") > 16_000, 90)
         chunks = [event["data"] for event in read_events(slow) if "data" in event][:-1]
     for index in range(2):
         choices = [c for chunk in chunks for c in chunk["choices"] if c["index"] == index]

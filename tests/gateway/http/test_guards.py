@@ -4,6 +4,7 @@ import pytest
 
 from harness.scripted import HANG, ScriptedVllm, chain, paced
 from harness.servers import eventually, tokenwire
+from tests.support import raw
 from tests.support.raw import UPGRADE, push, read_all, send
 from tests.support.sse import Streamed, generate, read_events, refusal, unread_stream
 
@@ -21,7 +22,6 @@ def _guarded(toy_folder, toy, tmp_path_factory):
     options = {
         "API_KEY": "env-1, env-2", "API_KEY_FILE": str(keys), "ALLOW_ORIGIN": "https://app.test/",
         "MAX_STREAMS": "3", "MAX_STREAMS_PER_KEY": "2", "MAX_BODY_BYTES": "10000",
-        "REQUEST_TIMEOUT": "0.5", "READER_TIMEOUT": "1", "KEEP_ALIVE": "0.4",
     }  # fmt: skip
     with ScriptedVllm(toy_folder, toy) as engine:
         engine.context = 10**7
@@ -36,6 +36,17 @@ def guarded(_guarded):
     _guarded.engine.reset()
     yield _guarded
     eventually(lambda: _guarded.metric("tokenwire_streams") == 0)
+
+
+@pytest.fixture
+def impatient(new_engine, new_gateway):
+    """A request to it must be sent in one piece, or a pause of the test is taken for a slow sender."""
+    engine = new_engine()
+    engine.context = 10**7
+    timeouts = ("--request-timeout", "1", "--reader-timeout", "1", "--keep-alive", "0.4")
+    gateway = new_gateway([engine], *timeouts)
+    gateway.engine = engine
+    return gateway
 
 
 def test_keys(guarded):
@@ -144,22 +155,20 @@ def test_body_size(guarded):
         refusal(guarded.http.post("/v1/generate", content=content, headers=key("env-1")), 413)
 
 
-def test_slow_senders_are_dropped(guarded):
-    head = b"POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\n"
+def test_slow_senders_are_dropped(impatient):
+    head = b"POST /v1/generate HTTP/1.1\r\n"
     with (
-        send(guarded, b"") as silent,
-        send(guarded, head) as slow_head,
-        send(guarded, head + b"content-length: 9\r\n\r\n{") as slow_body,
+        send(impatient, b"") as silent,
+        send(impatient, head) as slow_head,
+        send(impatient, head + b"content-length: 9\r\n\r\n{") as slow_body,
     ):
         assert slow_body.recv(100).startswith(b"HTTP/1.1 408")
         assert silent.recv(100) == slow_head.recv(100) == b""
 
 
-def test_a_blank_line_after_the_body_starts_no_clock(guarded):
-    guarded.engine.script = [7, 1.2, 7]
-    body = json.dumps({"prompt": [5], "max_tokens": 2})
-    head = "POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\ncontent-length:"
-    with send(guarded, f"{head} {len(body)}\r\n\r\n{body}".encode()) as client:
+def test_a_blank_line_after_the_body_starts_no_clock(impatient):
+    impatient.engine.script = [7, 2.0, 7]
+    with send(impatient, raw.post({"prompt": [5], "max_tokens": 2})) as client:
         client.recv(1)
         client.sendall(b"\r\n")
         assert b"event: done\n" in iter(client.makefile("rb").readline, b"")
@@ -175,22 +184,19 @@ def test_a_reader_that_falls_behind_loses_nothing_and_delays_nobody(new_engine, 
     output = chain([5], 12_000)
     engine.script = paced([output[i : i + 10] for i in range(0, len(output), 10)], 0.001)
     with unread_stream(gateway, "/v1/generate", FLOOD | {"max_tokens": 12_000}) as slow:
-        eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == 12_000)
+        eventually(lambda: gateway.metric("tokenwire_completion_tokens_total") == 12_000, 90)
         assert generate(gateway, prompt=[5], max_tokens=10).ids == output[:10]
         reply = Streamed.of(read_events(slow))
     assert reply.ids == output and len(reply.joined("logprobs")) == 12_000
     assert len(reply.events[-1]["token_ids"]) > 100
 
 
-def test_a_reader_that_stalls_for_good_is_dropped(guarded):
-    guarded.engine.script = [[7] * 10] * 1200 + [HANG]
-    body = json.dumps(FLOOD)
-    head = (
-        f"POST /v1/generate HTTP/1.1\r\nauthorization: Bearer env-1\r\ncontent-length: {len(body)}"
-    )
-    with send(guarded, f"{head}\r\n\r\n{body}".encode(), receive_buffer=4096):
-        eventually(lambda: guarded.engine.running == 1)
-        eventually(lambda: guarded.engine.running == 0)
+def test_a_reader_that_stalls_for_good_is_dropped(impatient):
+    engine = impatient.engine
+    engine.script = [[7] * 10] * 1200 + [HANG]
+    with send(impatient, raw.post(FLOOD), receive_buffer=4096):
+        eventually(lambda: engine.running == 1)
+        eventually(lambda: engine.running == 0, 90)
 
 
 def test_one_log_line_with_the_request_id_and_no_prompt(guarded):
@@ -206,7 +212,8 @@ def test_one_log_line_with_the_request_id_and_no_prompt(guarded):
     assert "confidential" not in guarded.log and "env-1" not in guarded.log
 
 
-def test_metrics_count(gateway, engine):
+def test_metrics_count(new_engine, new_gateway):
+    gateway = new_gateway([new_engine()])
     counters = {
         "tokenwire_prompt_tokens_total": 2,
         "tokenwire_completion_tokens_total": 5,
@@ -214,6 +221,6 @@ def test_metrics_count(gateway, engine):
         "tokenwire_token_gap_seconds_count": 4,
         "tokenwire_requests_total": 1,
     }
-    before = {name: gateway.metric(name) for name in counters}
     generate(gateway, prompt=[5, 6], max_tokens=5)
-    assert {name: gateway.metric(name) - before[name] for name in counters} == counters
+    eventually(lambda: gateway.metric("tokenwire_requests_total"))  # It is counted as it ends.
+    assert {name: gateway.metric(name) for name in counters} == counters

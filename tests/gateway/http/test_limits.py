@@ -143,7 +143,7 @@ def test_a_long_scored_echo_is_the_same_streamed_and_collected(wide, toy):
     body = {"prompt": prompt, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 300}
     whole = wide.http.post(COMPLETIONS, json=body).json()["choices"]
     with wide.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as response:
-        chunks = [event["data"] for event in read_events(response)][:-1]
+        chunks = [event["data"] for event in read_events(response) if "data" in event][:-1]
     for index, choice in enumerate(whole):
         parts = [part for chunk in chunks for part in chunk["choices"] if part["index"] == index]
         assert joined_logprobs(parts) == choice["logprobs"]
@@ -219,10 +219,11 @@ def unanswered(server, path, body, name="a"):
 @pytest.mark.parametrize("path", [CHAT, f"/conversations/spin{CHAT}", "/tokenize"])
 def test_endless_work_holds_up_no_other_and_stops_when_its_client_leaves(wide, stack, path):
     process = psutil.Process(wide.process.pid)
+    before = process.cpu_times().user
     for size in (6000, 6000, 50_000, 50_000, 50_000):
         spin = {"messages": [{"role": "user", "content": "spin" + " " * size}]}
         stack.enter_context(unanswered(wide, path, spin))
-    eventually(lambda: process.cpu_percent(0.1) > 20)
+    eventually(lambda: process.cpu_times().user > before + 0.2)
     for size in (6000, 50_000):
         body = {"messages": [{"role": "user", "content": "x" * size}], "max_tokens": 1}
         assert wide.http.post(CHAT, json=body, timeout=30).status_code == 200
@@ -255,14 +256,16 @@ def test_one_key_cannot_take_all_the_streams_or_all_the_memory(new_engine, new_g
         request = server.http.stream("POST", COMPLETIONS, json=body, headers=key(name))
         return stack.enter_context(request).status_code
 
+    def leave():
+        stack.close()
+        eventually(lambda: server.metric("tokenwire_streams") == engine.running == 0)
+
     assert [post("a", n=7), post("a"), post("b")] == [200, 429, 200]
-    stack.close()
-    eventually(lambda: engine.running == 0)
+    leave()
     large = {"user": "x" * 900_000}
     assert [post("a", **large) for _ in range(4)] == [200, 200, 200, 503]
     assert [post("b", **large), post("b", **large), post("a")] == [200, 503, 200]
-    stack.close()
-    eventually(lambda: engine.running == 0)
+    leave()
     assert post("a", **large) == 200
 
     engine.script = [[7] * 2000] * 20 + [HANG]

@@ -26,7 +26,10 @@ def test_a_broken_stream_raises(sdk, engine):
         sdk.completions.create(model="toy", prompt="a")
 
 
-def test_keep_alives_do_not_trouble_the_sdk(sdk, engine, ids):
+def test_keep_alives_do_not_trouble_the_sdk(new_engine, new_gateway, ids):
+    engine = new_engine()
     engine.script = [*ids("up"), 1.2, *ids(" down"), EOS]
-    chunks = sdk.completions.create(model="toy", prompt="a", stream=True)
-    assert "".join(chunk.choices[0].text for chunk in chunks) == "up down"
+    gateway = new_gateway([engine], "--keep-alive", "0.4")
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0) as sdk:
+        chunks = sdk.completions.create(model="toy", prompt="a", stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == "up down"

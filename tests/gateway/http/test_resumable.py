@@ -1,10 +1,11 @@
 import json
 import signal
+import threading
 from itertools import islice
 
 import pytest
 
-from harness.scripted import HANG, chain, chained, paced
+from harness.scripted import HANG, chain, chained, held, paced
 from harness.servers import eventually, free_port
 from tests.support.raw import memory_under, read_reply, send
 from tests.support.sse import Streamed, read_events, refusal
@@ -52,7 +53,7 @@ def test_delete_cancels(gateway, engine):
 
 def test_the_address_is_the_credential_and_time_and_bytes_are_bounded(new_engine, new_gateway):
     engine = new_engine()
-    limits = ("--resume-timeout", "1", "--resume-bytes", "160000", "--keep-alive", "0.4")
+    limits = ("--resume-timeout", "3", "--resume-bytes", "160000")
     gateway = new_gateway([engine], "--api-key", "k", *limits)
     key = {"authorization": "Bearer k"}
     engine.script = lambda body: paced(chained(body), 0.002)
@@ -63,7 +64,7 @@ def test_the_address_is_the_credential_and_time_and_bytes_are_bounded(new_engine
     engine.script = [7, HANG]
     location, _ = start_and_drop(gateway, 1, key)
     assert engine.running == 1
-    eventually(lambda: engine.running == 0, timeout=3)
+    eventually(lambda: engine.running == 0, timeout=15)  # The default would take a minute.
     refusal(gateway.http.get(location), 404)
 
 
@@ -85,7 +86,7 @@ def test_a_wait_for_the_engine_does_not_count_as_unread(new_engine, new_gateway)
     engine = new_engine()
     engine.script = [1.0, 7, 1]
     gateway = new_gateway([engine], "--resume-timeout", "0.3", "--keep-alive", "0.4")
-    assert Streamed.of(start_and_drop(gateway, 9, priority=1)[1]).ids == [7, 1]
+    assert Streamed.of(start_and_drop(gateway, None, priority=1)[1]).ids == [7, 1]
 
 
 @pytest.mark.parametrize("outcome", ["ok", "cancelled"])
@@ -134,13 +135,15 @@ def test_a_key_keeps_its_events_and_room_whatever_others_do(new_engine, new_gate
     keys = ",".join([*greedy, "modest"])
     gateway = new_gateway([engine], "--api-key", keys, "--resume-bytes", "1600000")
     modest = {"authorization": "Bearer modest"}
-    engine.script = lambda body: [7, 1.0, *[[8] * 10] * 30]
+    released = threading.Event()
+    engine.script = lambda body: held([7, *[[8] * 10] * 30], 1, released)
     large = BODY | {"max_tokens": 301, "top_logprobs": 20}
     for name in greedy * (24 // len(greedy)):
         key = {"authorization": f"Bearer {name}"}
         with gateway.http.stream("POST", "/v1/generate", json=large, headers=key):
             pass
     first, _ = start_and_drop(gateway, 1, modest, max_tokens=301)
+    released.set()
     eventually(lambda: gateway.metric("tokenwire_streams") == 0, 60)
     assert refusal(gateway.http.post("/v1/generate", json=large, headers=key), 503)
 
