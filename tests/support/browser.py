@@ -14,8 +14,9 @@ def chromium():
 
     hosts = f"MAP {LAN_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
+        # The shell is the same engine, but draws no toolbar, which takes seconds for each page.
         yield playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
+            executable_path=shutil.which("chromium-headless-shell") or shutil.which("chromium"),
             args=[f"--host-resolver-rules={hosts}", "--no-proxy-server"],
         )
 
