@@ -110,8 +110,11 @@ def test_a_stream_resumes_after_any_event(gateway, engine, sdk, hold):
         )
 
 
-def test_keep_alives_are_numbered_events_that_stay(gateway, engine, sdk):
+def test_keep_alives_are_numbered_events_that_stay(new_engine, new_gateway, connect):
+    engine = new_engine()
     engine.script = [HANG]
+    gateway = new_gateway([engine], "--keep-alive", "0.4")
+    sdk = connect(gateway)
     response, events = start_and_drop(sdk, 4)
     assert [event.type for event in events[1:]] == ["response.in_progress"] * 3
     sdk.responses.cancel(response.id)
