@@ -61,6 +61,8 @@ class TextOptions(OpenSchema):
 class ResponsesStreamOptions(OpenSchema, StreamOptions):
     """None of these changes a stream, whose last event always has the usage."""
 
+    model_config = ConfigDict(extra="allow")
+
 
 class ResponsesRequest(OpenAIRequest, OpenSchema):
     """A chat to answer, as a list of items. Unknown fields are ignored, and named in a header."""

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from schemas.responses_reply import Response as DescribedResponse
 
+DONE = b"data: [DONE]\n\n"
 _EVENT = TypeAdapter(ResponseStreamEvent)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -21,7 +22,7 @@ def checked(response):
 def events_of(data):
     """The events of a stream, each named twice alike and numbered in order."""
     events = []
-    for block in bytes(data).decode().removesuffix("\n\n").split("\n\n"):
+    for block in bytes(data).removesuffix(DONE).decode().split("\n\n")[:-1]:
         name, event = block.split("\n")
         events.append(event := json.loads(event.removeprefix("data: ")))
         assert name == f"event: {event['type']}"
@@ -31,6 +32,7 @@ def events_of(data):
 
 def checked_events(data):
     """A whole stream, which fits the SDK's types and adds up to the response in its last event."""
+    assert data.endswith(DONE)
     events = events_of(data)
     assert [event["type"] for event in events[:2]] == ["response.created", "response.in_progress"]
     assert [event for event in events if event["type"] in _LAST_EVENTS] == events[-1:]

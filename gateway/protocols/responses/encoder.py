@@ -34,6 +34,8 @@ from schemas.responses_items import Item
 
 _VALUES_PER_ITEM = 64
 _WHOLE_ENDINGS = ("stop", "tool_calls")
+_DONE = b"data: [DONE]\n\n"
+"""The Open Responses specification requires it, and OpenAI's clients take it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,7 @@ def overflow_events(order: Order, error: ApiError) -> bytes:
     for name, status in ("created", "in_progress"), ("in_progress",) * 2, ("failed",) * 2:
         response: Json = envelope.json(status, {}, error, is_stored=False) | {"output": []}
         events.append(encode_event((name, {"response": response}), len(events)))
-    return b"".join(events)
+    return b"".join(events) + _DONE
 
 
 class ResponseEncoder:
@@ -127,7 +129,7 @@ class ResponseEncoder:
             if self._open is not None:
                 self._open.status = "incomplete"
         name = "incomplete" if self._status == "cancelled" else self._status  # It has no event.
-        return self._encode([*events, (name, {"response": self.response(usage)})])
+        return self._encode([*events, (name, {"response": self.response(usage)})]) + _DONE
 
     def gather(self, update: Update, events: list[PartEvent]) -> None:
         if self._token_ids is not None:
@@ -162,7 +164,7 @@ class ResponseEncoder:
 
     def _documents(self, usage: Usage) -> Json:
         order = self._order
-        listed = listed_input(order.id, order.items)
+        listed = listed_input(order.id, order.items, self.long_values)
         return {
             RESPONSE: self._without_output(usage),
             OUTPUT: self._output(),

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from gateway.errors import ApiError, BadRequestError, quoted
 from gateway.protocols.responses.ids import Place, item_id, place_of
 from gateway.serving.keeping import DocumentName, History, Recalled
+from gateway.serving.long_values import LongValues
 from schemas import responses_items as wire
 from schemas.responses_tools import AnyTool
 
@@ -26,6 +27,8 @@ _ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
 }
+_INPUT_TEXT = {"type": "input_text"}
+_OUTPUT_TEXT = {"type": "output_text", "annotations": [], "logprobs": []}
 _WHY_MISSING = "It may have expired, been deleted, or been made with another key or store: false."
 
 
@@ -75,31 +78,33 @@ def carried_tools(history: History) -> list[AnyTool]:
     return [tool for data in history.carried for tool in _TOOLS.validate_python(from_json(data))]
 
 
-def listed_input(response_id: str, items: Sequence[wire.Item]) -> Iterator[dict[str, Any]]:
+def listed_input(
+    response_id: str, items: Sequence[wire.Item], long_values: LongValues
+) -> Iterator[dict[str, Any]]:
     """As `input_items` gives them: each with an id and a status, and its text in typed parts."""
+
+    def parts(content: wire.Content, shape: dict[str, Any]) -> Any:
+        texts = [content] if isinstance(content, str) else (part.text for part in content)
+        length = 1 if isinstance(content, str) else len(content)
+        return long_values.list((shape | {"text": text} for text in texts), length, 16)
+
     for position, item in enumerate(items):
-        listed = {"status": "completed"} | item.model_dump(exclude_none=True)
-        prefix = _ID_PREFIXES.get(item.type, "item")
-        listed["id"] = item.id or item_id(prefix, Place(response_id, "input", position))
+        texts = {}
         if isinstance(item, wire.MessageItem):
-            parts = _parts(
-                item.content, "output_text" if item.role == "assistant" else "input_text"
-            )
-            more: dict[str, Any] = (
-                {"annotations": [], "logprobs": []} if item.role == "assistant" else {}
-            )
-            listed["content"] = [part | more for part in parts]
+            shape = _OUTPUT_TEXT if item.role == "assistant" else _INPUT_TEXT
+            texts["content"] = parts(item.content, shape)
         elif isinstance(item, wire.ReasoningItem):
-            listed["content"] = _parts(item.content or [], "reasoning_text")
-            listed["summary"] = _parts(item.summary or [], "summary_text")
+            texts["content"] = parts(item.content or [], {"type": "reasoning_text"})
+            texts["summary"] = parts(item.summary or [], {"type": "summary_text"})
         elif isinstance(item, wire.CallOutputItem) and not isinstance(item.output, str):
-            listed["output"] = _parts(item.output, "input_text")
-        yield listed
-
-
-def _parts(content: wire.Content, kind: str) -> list[dict[str, Any]]:
-    texts = [content] if isinstance(content, str) else [part.text for part in content]
-    return [{"type": kind, "text": text} for text in texts]
+            texts["output"] = parts(item.output, _INPUT_TEXT)
+        prefix = _ID_PREFIXES.get(item.type, "item")
+        yield {
+            "status": "completed",
+            **item.model_dump(exclude=set(texts), exclude_none=True),
+            "id": item.id or item_id(prefix, Place(response_id, "input", position)),
+            **texts,
+        }
 
 
 def _no_item(wanted_id: str) -> ApiError:

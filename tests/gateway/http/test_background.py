@@ -104,7 +104,7 @@ def test_a_stream_resumes_after_any_event(gateway, engine, sdk, hold):
     for last in range(-1, len(events)):
         again = streamed(gateway, response.id, starting_after=last)
         assert (again.status_code, again.content) == (200, b"\n\n".join(blocks[last + 1 :]))
-    for wrong in (len(events), -2, "x", "9" * 5000):
+    for wrong in (len(events) + 1, -2, "x", "9" * 5000):  # [DONE] takes a place too.
         assert (
             refusal(streamed(gateway, response.id, starting_after=wrong)).param == "starting_after"
         )

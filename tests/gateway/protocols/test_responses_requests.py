@@ -161,7 +161,7 @@ def test_what_is_left_out_is_named(gateway, engine):
         {"type": "mcp_list_tools", "tools": []},
         {"type": "image_generation_call", "id": "a", "result": "AAAA"},
     ]
-    more = {"client_metadata": {}, "reasoning": {"context": "auto"}}
+    more = {"client_metadata": {}, "reasoning": {"context": "auto"}, "stream_options": {"a": 1}}
     assert set(ignored(gateway, engine, input=items, tools=[SEARCH], **more).split(", ")) == {
         "tools[type=web_search]",
         "input[].encrypted_content",
@@ -170,6 +170,7 @@ def test_what_is_left_out_is_named(gateway, engine):
         "input[].mood",
         "client_metadata",
         "reasoning.context",
+        "stream_options.a",
     }
 
 
