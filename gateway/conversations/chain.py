@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -84,10 +84,16 @@ class Chain:
             fields[MODEL] = self._model_root.encode()
         return fields
 
-    async def keep(self, reply_id: str, documents: Mapping[str, bytes], turn: Fields) -> bool:
+    async def keep(
+        self,
+        reply_id: str,
+        documents: Mapping[str, bytes],
+        turn: Fields,
+        referable: Collection[str] = (),
+    ) -> bool:
         """Whether the reply is stored. `turn` is from `turn_fields`, or empty while unfinished."""
         fields = {document_field(name): data for name, data in documents.items()} | dict(turn)
         owner, parent = self._caller.owner, self._earlier.last_id
         return self.has_store and await self._conversations.replies.keep(
-            owner, reply_id, parent, fields
+            owner, reply_id, parent, fields, referable
         )

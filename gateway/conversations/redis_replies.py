@@ -72,9 +72,9 @@ class RedisReplies:
     async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
         return bool(await self._run("delete", owner, reply_id, *private))
 
-    async def cost(self) -> int:
-        """About how much of Redis's memory is replies."""
-        return int(await self._run("cost", ""))
+    async def most_memory(self) -> int:
+        """How much of Redis's memory may be replies. Its allocator adds up to a quarter."""
+        return int(await self._run("cost", "")) * 5 // 4
 
     async def making_room(self, write: Callable[[], Awaitable[T]]) -> T:
         """Evict replies for as long as Redis is too full for `write`, and has any."""

@@ -71,7 +71,7 @@ class RedisStore:
     async def check_room(self, name: str) -> None:
         used, self._maxmemory = await self.link.memory()
         limit = self._maxmemory * ROOM_FOR_NEW
-        if 0 < limit <= used and limit <= used - await self.replies.cost():
+        if 0 < limit <= used and limit <= used - await self.replies.most_memory():
             raise store_full()
         if share := await self._share():
             outcome, _ = await self._run(name, "check_share", int(share * ROOM_FOR_NEW))

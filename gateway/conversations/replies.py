@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from gateway.caller import Hold
 from gateway.conversations.reply_fields import (
@@ -27,10 +29,14 @@ from gateway.conversations.reply_stores import (
 )
 from gateway.conversations.stores import MAX_RECORDS
 from gateway.errors import ApiError, BadRequestError, UnavailableError
+from gateway.pacing import take_turn
 
 OUTCOMES = ("stored", "evicted", "refused", "failed")
 
 _ID = re.compile(r"[\w.-]{1,256}", re.ASCII)
+_EXCERPT = "+excerpt"
+"""Ends the id of a reply's excerpt. No client can name that."""
+_EXCERPT_RATIO = 6
 _MOST_READ_BYTES = 4 * MAX_REPLY_BYTES
 
 
@@ -53,8 +59,20 @@ class Replies:
         outcomes.update(dict.fromkeys(OUTCOMES, 0))
         self._store = store
 
-    async def keep(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
-        """Add or replace a reply. If it cannot be stored, this says so and does not raise."""
+    async def keep(
+        self,
+        owner: str,
+        reply_id: str,
+        parent: str,
+        fields: Fields,
+        referable: Collection[str] = (),
+    ) -> bool:
+        """Add or replace a reply. If it cannot be stored, this says so and does not raise.
+
+        If its `referable` documents are a small part of it, they are also stored as an excerpt. A
+        client that refers to every earlier output then keeps only those alive, and not each
+        reply's copy of the whole history.
+        """
         fields = {VERSION: b"%d" % NEWEST_VERSION, **fields}
         try:
             is_kept = cost_of(fields) <= MAX_REPLY_BYTES and await self._store.put(
@@ -65,6 +83,10 @@ class Replies:
             return False
         if MESSAGES in fields or not is_kept:  # A background reply is also written as it starts.
             self.outcomes["stored" if is_kept else "refused"] += 1
+        excerpt = {name: fields[name] for name in (VERSION, *map(document_field, referable))}
+        if is_kept and referable and cost_of(fields) > _EXCERPT_RATIO * cost_of(excerpt):
+            with suppress(UnavailableError):
+                await self._store.put(owner, reply_id + _EXCERPT, "", excerpt)
         return is_kept
 
     async def earlier(self, owner: str, reply_id: str, hold: Hold) -> Earlier | None:
@@ -81,18 +103,15 @@ class Replies:
         self, owner: str, wanted: Collection[tuple[str, str]], hold: Hold
     ) -> dict[tuple[str, str], bytes]:
         """Those that exist, by a reply's id and the document's name."""
-        ids_by_name: dict[str, dict[str, None]] = {}
-        for reply_id, name in wanted:
-            ids_by_name.setdefault(name, {})[reply_id] = None
-        await self._use(owner, {reply_id: None for reply_id, _ in wanted})
-        found = {}
-        for name, all_ids in ids_by_name.items():
-            ids, field = [*filter(_ID.fullmatch, all_ids)], document_field(name)
-            replies = await self._read(owner, ids, (field, DELETED), hold)
-            for reply_id, fields in zip(ids, replies, strict=True):
-                if field in fields and DELETED not in fields:
-                    found[reply_id, name] = fields[field]
-        return found
+        return await self._documents(owner, wanted, "", hold)
+
+    async def referred_to(
+        self, owner: str, wanted: Collection[tuple[str, str]], hold: Hold
+    ) -> dict[tuple[str, str], bytes]:
+        """As `documents`, but from an excerpt where there is one. That renews nothing else."""
+        found = await self._documents(owner, wanted, _EXCERPT, hold)
+        rest = [name for name in wanted if name not in found]
+        return found | await self._documents(owner, rest, "", hold)
 
     async def documents_up_to(
         self, owner: str, reply_id: str, names: Sequence[str], hold: Hold
@@ -105,7 +124,7 @@ class Replies:
 
     async def through(self, owner: str, reply_id: str, hold: Hold) -> list[Fields]:
         """The records of a reply, and of all before and after it, parents first."""
-        if not (ids := await self._use(owner, [reply_id])):
+        if not (ids := await self._use(owner, reply_id)):
             return []
         ids += await self._store.after(owner, reply_id, MAX_RECORDS + 1 - len(ids))
         if len(ids) > MAX_RECORDS:
@@ -116,17 +135,38 @@ class Replies:
     async def delete(self, owner: str, reply_id: str, private: Iterable[str]) -> bool:
         """Whether it was there. The `private` documents go even if later replies need the rest."""
         fields = [*map(document_field, private)]
-        return bool(_ID.fullmatch(reply_id)) and await self._store.delete(owner, reply_id, fields)
+        if not _ID.fullmatch(reply_id):
+            return False
+        had_excerpt = await self._store.delete(owner, reply_id + _EXCERPT, ())
+        return await self._store.delete(owner, reply_id, fields) or had_excerpt
+
+    async def _documents(
+        self, owner: str, wanted: Iterable[tuple[str, str]], suffix: str, hold: Hold
+    ) -> dict[tuple[str, str], bytes]:
+        ids_by_name: dict[str, list[str]] = {}
+        for reply_id, name in wanted:
+            await take_turn()
+            if _ID.fullmatch(reply_id):
+                ids_by_name.setdefault(name, []).append(reply_id + suffix)
+        live = {*await self._store.use(owner, [*chain(*ids_by_name.values())])}
+        found = {}
+        for name, all_ids in ids_by_name.items():
+            ids, field = [each for each in all_ids if each in live], document_field(name)
+            replies = await self._read(owner, ids, (field, DELETED), hold)
+            for reply_id, fields in zip(ids, replies, strict=True):
+                if field in fields and DELETED not in fields:
+                    found[reply_id.removesuffix(suffix), name] = fields[field]
+        return found
 
     async def _chain(
         self, owner: str, reply_id: str, names: Sequence[str], hold: Hold
     ) -> list[Fields]:
         """All of the chain or none of it, as some may go while it is read."""
-        replies = await self._read(owner, await self._use(owner, [reply_id]), names, hold)
+        replies = await self._read(owner, await self._use(owner, reply_id), names, hold)
         return replies if all(replies) else []
 
-    async def _use(self, owner: str, reply_ids: Iterable[str]) -> list[str]:
-        return await self._store.use(owner, [*filter(_ID.fullmatch, reply_ids)])
+    async def _use(self, owner: str, reply_id: str) -> list[str]:
+        return await self._store.use(owner, [reply_id]) if _ID.fullmatch(reply_id) else []
 
     async def _read(
         self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold

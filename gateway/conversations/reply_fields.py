@@ -9,7 +9,8 @@
 | `document:NAME` | The protocol's JSON. |
 
 A reply that has not finished has only its version and documents. One whose prompt was truncated
-has no record.
+has no record. A large one may have an excerpt under the id `ID+excerpt`, with a version and some of
+its documents.
 """
 
 from __future__ import annotations

@@ -68,5 +68,7 @@ class Keeping:
 
     It is called once the encoder has had all of the reply, and before its `ending` or `collected`.
     """
+    referable: Collection[str] = ()
+    """The documents that later requests may recall without the rest of the reply."""
     is_kept: bool = True
     """Turns false once it is known that the reply will not be stored."""

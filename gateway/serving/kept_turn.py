@@ -52,7 +52,8 @@ class KeptTurn:
         except ApiError:
             keeping.is_kept = False
         else:
-            keeping.is_kept = await self.chain.keep(self.id, await self._documents(usage), fields)
+            documents = await self._documents(usage)
+            keeping.is_kept = await self.chain.keep(self.id, documents, fields, keeping.referable)
 
     async def keep_unfinished(self, usage: Usage, more: Mapping[str, Any] = {}) -> bool:
         """Store the documents of a reply that is running or has failed. No turn can follow it."""

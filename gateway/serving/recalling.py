@@ -27,7 +27,7 @@ async def recall(
     if decoded.previous is not None:
         earlier = await replies.earlier(caller.owner, decoded.previous, hold)
     if decoded.documents:
-        documents = await replies.documents(caller.owner, decoded.documents, hold)
+        documents = await replies.referred_to(caller.owner, decoded.documents, hold)
 
     turns = earlier.replies if earlier else ()
     size = sum(map(len, documents.values()))

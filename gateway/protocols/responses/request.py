@@ -47,7 +47,9 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
     response_id, keep = new_response_id(), None
     if body.store:
         carried = stored.carry_tools(folded.tools)
-        keep = Keeping(id=response_id, messages=folded.messages, carried=carried)
+        keep = Keeping(
+            id=response_id, messages=folded.messages, carried=carried, referable=["output"]
+        )
     order, custom_names = Order(response_id, body, items, toolbox, keep), toolbox.custom_names
     hosted = [f"tools[type={kind}]" for kind in toolbox.hosted]
     return ChatTurn(

@@ -11,6 +11,7 @@ import sys
 
 import redis
 
+from tests.gateway.conversations.responder import long_history
 from tests.gateway.conversations.stored_runs import CALL, FOLDER, TOOLS, running
 
 CHAINS = FOLDER / "chains"
@@ -70,7 +71,7 @@ def runs(say, delete):
         thread = {"type": "create"}
         if previous:
             thread = {"type": "continue", "previous_message_id": previous["id"]}
-        body = {"model": "example/frozen", "max_tokens": 200, "thread": thread, **more}
+        body = {"model": "toy", "max_tokens": 200, "thread": thread, **more}
         body["messages"] = [{"role": "user", "content": content}]
         return {"path": "/v1/messages", "says": says, "body": body}
 
@@ -81,7 +82,9 @@ def runs(say, delete):
     second, fork = (say(responding([result | {"output": text}], first, **setup)) for text in "ab")
     last = say(responding("more", second, **setup))
     delete(second)
-    referred = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    large = say(responding(long_history(9000), truncation="auto"))
+    items = [*large["output"], *first["output"]]
+    referred = [{"type": "item_reference", "id": item["id"]} for item in items]
 
     tools = [{"name": "find", "input_schema": FUNCTION["parameters"]}]
     start = say(threading("a", says=thinking, system="Be brief.", tools=tools))

@@ -181,6 +181,16 @@ def test_items_are_found_by_their_ids(client, engine, toy):
     refusal(client.post(given), 404)
 
 
+def test_references_keep_old_outputs_but_not_each_turns_copy_of_the_history(new_gateway):
+    client, given, responses = Responder(new_gateway(conversation_bytes=400_000)), [], []
+    for _ in range(12):
+        responses.append(client.say([*long_history(15_000), *given], truncation="auto"))
+        given += [{"type": "item_reference", "id": responses[-1]["output"][-1]["id"]}, user("up")]
+    assert [client.has(responses[0]), client.has(responses[-1])] == [False, True]
+    client.request("DELETE", responses[0])
+    refusal(client.post(given), 404)
+
+
 def test_the_sdk_pages_through_all_that_a_response_was_made_from(gateway, client):
     sdk = openai.OpenAI(base_url="http://localhost/v1", api_key="none", http_client=gateway.http)
     texts = [str(number) for number in range(25)]
