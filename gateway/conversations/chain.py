@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+
+from msgspec import structs
 
 from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
-from gateway.chat.messages import ChatInput, Message
+from gateway.chat.messages import ChatInput, Message, Text
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.opening import ALREADY_ANSWERED, OpenTurn, open_turn
@@ -25,7 +27,10 @@ from gateway.conversations.reply_fields import (
 from gateway.conversations.reply_stores import Fields
 from gateway.conversations.stores import Seen
 from gateway.conversations.turns import Tree
+from gateway.errors import BadRequestError
 from gateway.threads import run_sized
+
+_SAMPLE = [Message("system", (Text("a"),)), Message("user", (Text("b"),))]
 
 
 class Chain:
@@ -48,7 +53,9 @@ class Chain:
     async def open_turn(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
         records = self._records
         size = self._caller.work_size + Seen.of(records).work_size
-        turn = await run_sized(size, lambda: open_turn(Tree(records), dialect, chat, adapter))
+        turn = await run_sized(
+            size, lambda: open_turn(Tree(records), dialect, chat, adapter, _top_of(chat, dialect))
+        )
         if self._earlier.is_followed and not turn.branched_because:
             turn.branched_because = ALREADY_ANSWERED
         return turn
@@ -97,3 +104,21 @@ class Chain:
         return self.has_store and await self._conversations.replies.keep(
             owner, reply_id, parent, fields, referable
         )
+
+
+def _top_of(chat: ChatInput, dialect: Dialect) -> ChatInput:
+    """Without its effort, if the template writes a history alike either way.
+
+    Clients often give an effort on the first turn only, and that should not end an exact chain.
+    """
+
+    def sample(effort: str | None) -> list[int]:
+        given = ChatInput(
+            messages=_SAMPLE, variables=chat.variables, reasoning_effort=effort, opens_reply=False
+        )
+        return dialect.renderer.render(given).ids
+
+    with suppress(BadRequestError):
+        if chat.reasoning_effort is not None and sample(chat.reasoning_effort) == sample(None):
+            return structs.replace(chat, reasoning_effort=None)
+    return chat

@@ -76,10 +76,15 @@ class OpenTurn:
         return Message(reply.role, start + reply.parts)
 
 
-def open_turn(tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
-    """Extend the stored turn that `chat` goes on from, or render it whole if none can be."""
+def open_turn(
+    tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None, top: ChatInput | None = None
+) -> OpenTurn:
+    """Extend the stored turn that `chat` goes on from, or render it whole if none can be.
+
+    `top` stands for `chat` in the digest of what a template writes once, at the top.
+    """
     messages = chat.messages
-    matches = Matches(tree, first_key(chat, adapter), messages)
+    matches = Matches(tree, first_key(top or chat, adapter), messages)
     prefill = messages[-1] if chat.continues_last_message else None
     complete = len(messages) - (prefill is not None)
     asked = matches.keys[complete]

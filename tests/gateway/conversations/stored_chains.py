@@ -77,7 +77,7 @@ def runs(say, delete):
 
     thinking = f"<think>hm</think>So{CALL}"
     setup = {"instructions": "Be brief.", "tools": [{"type": "function", **FUNCTION}]}
-    first = say(responding("twö 철", says=thinking, **setup))
+    first = say(responding("twö 철", says=thinking, reasoning={"effort": "low"}, **setup))
     result = {"type": "function_call_output", "call_id": first["output"][-1]["call_id"]}
     second, fork = (say(responding([result | {"output": text}], first, **setup)) for text in "ab")
     last = say(responding("more", second, **setup))

@@ -10,6 +10,7 @@ from tests.gateway.conversations.responder import TOOLS, Responder, long_history
 from tests.support.memory_engine import BREAK
 from tests.support.memory_gateway import MemoryGateway
 from tests.support.sse import read_events, refusal
+from tests.support.toy import TEMPLATE
 
 CALL = '<tool_call>{"name":"find",  "arguments":{"a":1.0}}</tool_call>'
 TWO_TURNS = "user up assistant Hello user down assistant"
@@ -116,6 +117,18 @@ def test_other_instructions_start_a_branch_with_all_of_the_history(client, engin
     assert words(toy, engine) == f"system two {TWO_TURNS}"
     last = client.say("red", second, instructions="two")
     assert (client.turns, client.shape(last)) == (["started", "branched", "extended"], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("top", "outcome"), [("", "extended"), ("{{ reasoning_effort }}", "branched")]
+)
+def test_another_effort_branches_only_if_it_changes_the_history(
+    new_gateway, tmp_path, top, outcome
+):
+    (tmp_path / "chat.jinja").write_text(top + TEMPLATE)
+    client = Responder(new_gateway(chat_template=str(tmp_path / "chat.jinja")))
+    client.say("down", client.say("up", reasoning={"effort": "low"}))
+    assert client.turns == ["started", outcome]
 
 
 def test_another_model_gets_the_history_and_none_of_the_ids(gateway, client, toy, ids, spelled):
