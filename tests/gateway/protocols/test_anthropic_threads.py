@@ -189,3 +189,16 @@ def test_a_thread_in_a_conversation_is_one_branch(new_gateway, spell):
     first = collected(post(gateway, path, thread=CREATE, system="Be brief.", tools=[WEATHER]))
     assert post(gateway, path, thread=after(first)).headers["x-conversation-turn"] == "extended"
     assert len(gateway.http.get("/conversations/a").json()["branches"]) == 1
+
+
+def test_responses_can_go_on_with_its_tools(new_gateway, spell):
+    gateway = new_gateway()
+    gateway.engines[0].script = spell("up")
+    post(gateway, f"/conversations/a{PATH}", system="Be brief.", tools=[WEATHER])
+    body = {
+        "instructions": "Be brief.",
+        "input": [*HI, {"role": "assistant", "content": "up"}, *HI],
+        "tools": [{"type": "function", "strict": False} | CHAT_WEATHER["function"]],
+    }
+    response = gateway.http.post("/conversations/a/v1/responses", json=body)
+    assert response.headers["x-conversation-turn"] == "extended"
