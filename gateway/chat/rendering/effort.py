@@ -32,6 +32,11 @@ class Efforts:
     levels: tuple[str, ...]
     is_on_by_default: bool
 
+    @property
+    def switch(self) -> Json:
+        """The least that makes the model think. Some templates have a level and no switch."""
+        return {} if self.is_on_by_default else self.on or self.variables("medium")
+
     def variables(self, effort: str) -> Json:
         if effort == "none" and self.off:
             return dict(self.off)
@@ -80,5 +85,6 @@ def learn_efforts(probe: Probe) -> Efforts:
             lower = levels[: levels.index(distinct[0])]
             levels = [level for level in levels if level in distinct + (defaults or lower)]
         if distinct and levels:
+            is_on_by_default &= "none" not in levels or prompts["none"] != prompt({})
             return Efforts(on, off, name, tuple(levels), is_on_by_default)
     return Efforts(on, off, None, (), is_on_by_default)

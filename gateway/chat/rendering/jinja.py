@@ -41,7 +41,7 @@ class JinjaRenderer:
         self.knows_call_markup = habits.shape.writes_calls or markup is not None
         self._habits = habits = habits.with_call_markup(markup) if markup else habits
         self.template = habits.template
-        self.thinking_switch = {} if habits.efforts.is_on_by_default else habits.efforts.on
+        self.thinking_switch = habits.efforts.switch
         self._grammar_allows_thinking = family.reasoning is not None
 
         ends = [*family.ends_turn, *family.hands_over]

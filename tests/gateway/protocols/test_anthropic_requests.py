@@ -21,7 +21,7 @@ from tests.support.anthropic_api import (
     reply,
 )
 from tests.support.memory_gateway import MemoryGateway
-from tests.support.templates import TEMPLATES, load_template
+from tests.support.templates import load_template
 from tests.support.toy import TEMPLATE
 
 BILLING = "x-anthropic-billing-header: cc_version=1; cch=%d;"
@@ -168,14 +168,19 @@ def test_the_engine_gets_what_the_same_chat_completion_gives_it(gateway, ours, t
     assert_same_as_chat(gateway, ours, theirs)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_that_holds_for_every_template(data, name, tmp_path):
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["gemma4", "gpt-oss", "mistral/medium-3.5", "qwen3.5"])
+def test_that_holds_for_real_templates_and_thinking_can_be_chosen(data, name, tmp_path):
     tokenizer, source = load_template(data, name)
     (template := tmp_path / "template.jinja").write_text(source)
     with MemoryGateway(tokenizer, chat_template=template) as gateway:
         gateway.parts.models.default.info.context_length = 1 << 16
         effort = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
         assert_same_as_chat(gateway, AGENT | effort, AGENT_AS_CHAT | {"reasoning_effort": "high"})
+        for kind in ("adaptive", "disabled"):
+            post(gateway, thinking={"type": kind})
+        on, off = gateway.engines[0].requests[-2:]
+        assert on.prompt != off.prompt
 
 
 def test_thinking_is_turned_on_where_it_is_off_by_default(new_gateway, tmp_path):

@@ -202,3 +202,15 @@ def test_responses_can_go_on_with_its_tools(new_gateway, spell):
     }
     response = gateway.http.post("/conversations/a/v1/responses", json=body)
     assert response.headers["x-conversation-turn"] == "extended"
+
+
+def test_an_input_that_is_no_unicode_can_still_be_sent_back(new_gateway, spell):
+    gateway = new_gateway()
+    gateway.engines[0].script = spell(CALL.replace("Paris", "\\ud83d"))
+    path = f"/conversations/a{PATH}"
+    call = reply(gateway, False, path, tools=[WEATHER])["content"][-1]
+    assert call["input"] == {"arguments": '{"city": "\\ud83d"}'}
+    result = {"type": "tool_result", "tool_use_id": call["id"], "is_error": True}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    response = post(gateway, path, tools=[WEATHER], messages=HI + turns)
+    assert response.headers["x-conversation-turn"] == "extended"
