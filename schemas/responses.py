@@ -13,6 +13,8 @@ from schemas.openai import OpenAIRequest, StreamOptions
 from schemas.responses_items import Input
 from schemas.responses_tools import AnyToolChoice, AnyTools
 
+MAX_LABEL_BYTES = 256 << 10
+
 _Summary = Literal["auto", "concise", "detailed", "none"]
 
 

@@ -16,10 +16,11 @@ from gateway.protocols.responses.history import FoldedItems
 from gateway.protocols.responses.ids import new_response_id
 from gateway.protocols.responses.tools import Toolbox
 from gateway.serving.chat_turn import ChatTurn
+from gateway.serving.json_text import to_json
 from gateway.serving.keeping import Keeping, Recall, Recalled
 from schemas.base import ignored_fields
 from schemas.messages import MAX_MESSAGES
-from schemas.responses import ResponsesRequest
+from schemas.responses import MAX_LABEL_BYTES, ResponsesRequest
 
 
 def decode(body: ResponsesRequest) -> Recall[ChatTurn]:
@@ -33,6 +34,7 @@ def decode(body: ResponsesRequest) -> Recall[ChatTurn]:
 
 
 def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
+    _check_labels(body)
     history = stored.history_of(body.previous_response_id, recalled)
     items = stored.without_references(body.input, recalled)
     options, folded = _options(body), FoldedItems(items)
@@ -63,6 +65,13 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
         is_background=body.background,
         refusal_events=partial(overflow_events, order),
     )
+
+
+def _check_labels(body: ResponsesRequest) -> None:
+    """The context does not bound these, and each response object in a stream repeats them."""
+    for name in ("metadata", "user", "safety_identifier", "prompt_cache_key"):
+        if len(to_json(getattr(body, name))) > MAX_LABEL_BYTES:
+            raise BadRequestError(f"{name} may have at most {MAX_LABEL_BYTES} bytes.", name)
 
 
 def _with_instructions(body: ResponsesRequest, messages: list[Message]) -> list[Message]:
