@@ -18,6 +18,7 @@ from gateway.engines.base import (
     Fault,
     PackedScores,
     TokenInfo,
+    finite,
 )
 from gateway.engines.vllm.core import Core
 from gateway.engines.vllm.queue_limits import QueueLimits
@@ -145,20 +146,21 @@ class VllmEngine(Engine):
 
     def _deltas_with_infos(self, outputs: list[Any], packed: Any) -> list[Delta]:
         # One conversion for the whole step: slicing arrays for each request costs more.
-        logprobs = numpy.fmax(packed.logprobs, LOWEST_LOGPROB).ravel().tolist()
-        columns = packed.logprobs.shape[1]  # A row holds the actual id, then the likeliest ones.
-        ids = packed.logprob_token_ids.ravel().tolist() if columns > 1 else []
-        rows = packed.cu_num_generated_tokens or range(len(outputs))
-        deltas, width_of = [], self._top_counts.get
-        for output, row in zip(outputs, rows, strict=False):
-            new_ids, width = output.new_token_ids, width_of(output.request_id)
+        ids, logprobs = packed.logprob_token_ids, packed.logprobs
+        if ids.shape[1] > 1:  # With cold caches, a call into numpy costs as much as ten tokens.
+            ids, logprobs = ids.tolist(), numpy.fmax(logprobs, LOWEST_LOGPROB)
+        logprobs = logprobs.tolist()
+        starts = packed.cu_num_generated_tokens or range(len(outputs))
+        deltas, widths = [], self._top_counts
+        for output, start in zip(outputs, starts, strict=False):
+            new_ids, width = output.new_token_ids, widths.get(output.request_id)
             if width is None:
                 infos = None
             elif not width and len(new_ids) == 1:  # Each token of a turn that is recorded.
-                infos = [TokenInfo(logprobs[row * columns], _NO_ALTERNATIVES)]
+                infos = [TokenInfo(finite(logprobs[start][0]), _NO_ALTERNATIVES)]
             else:
-                starts = range(row * columns, (row + len(new_ids)) * columns, columns)
-                infos = [_info_at(at, ids, logprobs, min(width + 1, columns)) for at in starts]
+                rows = range(start, start + len(new_ids))
+                infos = [_info_of(ids[row], logprobs[row], width) for row in rows]
             if output.finish_reason is None and output.prefill_stats is None:
                 deltas.append(Delta(output.request_id, new_ids, None, infos))
             else:
@@ -188,7 +190,8 @@ class VllmEngine(Engine):
         return delta
 
 
-def _info_at(start: int, ids: list[int], logprobs: list[float], length: int) -> TokenInfo:
-    """From the first `length` entries of the row that begins at `start`."""
-    others = slice(start + 1, start + length)
-    return TokenInfo(logprobs[start], list(zip(ids[others], logprobs[others], strict=True)))
+def _info_of(ids: list[int], logprobs: list[float], width: int) -> TokenInfo:
+    """A row holds the actual token, then the likeliest ones."""
+    if not width:
+        return TokenInfo(finite(logprobs[0]), _NO_ALTERNATIVES)
+    return TokenInfo(logprobs[0], list(zip(ids[1 : width + 1], logprobs[1:], strict=False)))
