@@ -89,9 +89,11 @@ def functions(count, schema_field, **more):
 
 
 def call_items(count):
+    """Each output is a message, and all the calls make one."""
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": "c", "output": "a"}
-    return said("Hi") + [call, output] * int(count / 2 - 1)
+    outputs = int(count * (MAX_MESSAGES - 2) / MAX_ITEMS)
+    return said("Hi") + [call] * (int(count) - outputs - 1) + [output] * outputs
 
 
 def use_blocks(count, given):
@@ -101,7 +103,9 @@ def use_blocks(count, given):
 
 
 def unknown(share):
-    return {f"x{i}": 1 for i in range(int(share * VALUES / 2))}
+    """Messages that have as many fields as an object may, each with a name of its own."""
+    counts = range(int(share * VALUES / 512))
+    return [said("Hi")[0] | {f"x{i}_{j}": 1 for j in range(250)} for i in counts]
 
 
 def long_response(share):
@@ -109,7 +113,7 @@ def long_response(share):
 
 
 def many_items(share):
-    return post(RESPONSES, input=said("Hi") * int(share * MAX_ITEMS), max_output_tokens=1)
+    return post(RESPONSES, input=said("Hi") * int(share * MAX_MESSAGES), max_output_tokens=1)
 
 
 def scored(share):
@@ -199,7 +203,7 @@ CASES = [
         RESPONSES, input="Hi", tool_choice="none", stream=True, max_output_tokens=1,
         tools=functions(1, "parameters", type="function", description=repeat("a", s * BODY)))),
     Case("Responses: unknown fields", lambda s: post(
-        RESPONSES, input="Hi", max_output_tokens=1, **unknown(s))),
+        RESPONSES, input=unknown(s), max_output_tokens=1)),
     Case("Responses: a long chain, 20 at once", lambda s: post(
         RESPONSES, input="Hi", previous_response_id=REPLY_ID, max_output_tokens=1),
         copies=20, setup=long_response),
@@ -213,11 +217,11 @@ CASES = [
     Case("Messages: empty text blocks", lambda s: post(
         MESSAGES, messages=said([{"type": "text", "text": ""}] * int(s * VALUES / 5)), **ONE)),
     Case("Messages: tool uses and results", lambda s: post(
-        MESSAGES, messages=use_blocks(s * VALUES / 17, {}), **ONE)),
+        MESSAGES, messages=use_blocks(s * (MAX_MESSAGES - 3), {}), **ONE)),
     Case("Messages: an input full of values", lambda s: post(
         MESSAGES, messages=use_blocks(1, {"a": [1] * int(s * VALUES)}), **ONE)),
     Case("Messages: unknown fields", lambda s: post(
-        MESSAGES, messages=said("Hi"), **ONE, **unknown(s))),
+        MESSAGES, messages=unknown(s), **ONE)),
     Case("Messages: a long thread's start", lambda s: post(
         MESSAGES, messages=said(text(int(s * 100_000))), thread={"type": "create"}, **ONE)),
     Case("Messages: counting", lambda s: post(
