@@ -58,9 +58,11 @@ def ignored_fields(body: BaseModel) -> list[str]:
         for name in part.model_extra or ():
             paths[path + name] = None
         for name, value in part.__dict__.items():
+            if not value:  # Most are unset, and pydantic makes `isinstance` slow.
+                continue
             if isinstance(value, OpenSchema):
                 visit(value, f"{path}{name}.")
-            elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
+            elif isinstance(value, list) and isinstance(value[0], BaseModel):
                 for item in value:
                     if isinstance(item, OpenSchema):
                         visit(item, f"{path}{name}[].")

@@ -55,7 +55,7 @@ class TextFormat(OpenSchema):
 class TextOptions(OpenSchema):
     """The shape of the answer."""
 
-    format: TextFormat = TextFormat()
+    format: TextFormat = Field(default_factory=TextFormat)
     verbosity: Literal["low", "medium", "high"] | None = None
     """A hint that only OpenAI's own models are trained to follow."""
 
@@ -84,8 +84,8 @@ class ResponsesRequest(OpenAIRequest, OpenSchema):
     tools: AnyTools = Field(default_factory=list)
     tool_choice: AnyToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
-    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    text: TextOptions = Field(default_factory=TextOptions)
     include: Annotated[list[str], Field(max_length=64, fail_fast=True)] = Field(
         default_factory=list
     )
