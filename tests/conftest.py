@@ -43,6 +43,8 @@ def pytest_xdist_auto_num_workers(config):
 
 def group_of(item):
     """Tests that share something costly to load or start go to one worker."""
+    if mark := item.get_closest_marker("xdist_group"):
+        return mark.args[0]
     if "local" in item.fixturenames:
         return "local"
     if "own_engine" in item.fixturenames:

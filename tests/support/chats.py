@@ -7,15 +7,23 @@ from gateway.protocols import openai_chat
 from harness.servers import MODEL
 from schemas.openai import ChatRequest
 
+
+def real_family(name, tokenizer=None):
+    """A parameter whose tests all go to one worker, as its tokenizer takes ten seconds to load."""
+    return pytest.param(
+        name, marks=[pytest.mark.shared, pytest.mark.xdist_group(tokenizer or name)]
+    )
+
+
+GEMMA, TEKKEN = real_family("gemma4"), real_family("tekken")
 FAMILIES = [
     "toy",
     "smollm2",
-    *(
-        pytest.param(name, marks=pytest.mark.shared)
-        for name in ("qwen3", "qwen2.5", "llama3", "gemma4")
-    ),
+    real_family("qwen3"),
+    real_family("qwen2.5", tokenizer="qwen3"),
+    real_family("llama3"),
+    GEMMA,
 ]
-TEKKEN = pytest.param("tekken", marks=pytest.mark.shared)
 
 
 def locate(request, family):

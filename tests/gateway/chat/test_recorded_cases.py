@@ -20,7 +20,10 @@ def gateways():
         yield gateways
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",  # Each tokenizer is loaded by one worker.
+    [pytest.param(c, id=c.name, marks=pytest.mark.xdist_group(c.folder.name)) for c in CASES],
+)
 def test_a_case_holds_however_its_ids_come(gateways, case):
     for stream in (False,) if case.collected_only else (False, True):
         for batching, sizes in BATCHINGS.items():

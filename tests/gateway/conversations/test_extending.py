@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness.scripted import ScriptedVllm
 from harness.servers import tokenwire
 from harness.tools import TOOLS
-from tests.support.chats import FAMILIES, load_dialect, locate
+from tests.support.chats import FAMILIES, GEMMA, TEKKEN, load_dialect, locate
 
 HERMES = '<tool_call>\n{"name":"find","arguments":{"days":1.0,  "city":"철"}}\n</tool_call>'
 CALLS = {
@@ -136,8 +136,7 @@ def test_canonical_ids_give_the_templates_own_prompt(rig, cut):
     assert ours == rig.plain_prompt(messages)
 
 
-@pytest.mark.shared
-@pytest.mark.parametrize("rig", ["tekken"], indirect=True)
+@pytest.mark.parametrize("rig", [TEKKEN], indirect=True)
 def test_what_a_template_moves_to_the_last_user_message_is_written_again(rig):
     create = rig.sdk().chat.completions.with_raw_response.create
     rig.engine.script = rig.encode("Hi</s>")
@@ -151,8 +150,7 @@ def test_what_a_template_moves_to_the_last_user_message_is_written_again(rig):
     assert rig.engine.last["token_ids"] == first + rig.engine.script + second
 
 
-@pytest.mark.shared
-@pytest.mark.parametrize("rig", ["gemma4"], indirect=True)
+@pytest.mark.parametrize("rig", [GEMMA], indirect=True)
 def test_a_result_is_never_put_outside_a_turn(rig):
     create = rig.sdk().chat.completions.with_raw_response.create
     rig.engine.script = rig.encode(CALLS["gemma4"][0] + "<turn|>")
