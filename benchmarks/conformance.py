@@ -3,8 +3,8 @@
 python -m benchmarks.conformance FOLDER [tokenwire] [vllm]
 
 It probes the servers that are named, then compares the reports that FOLDER holds. `.ci/setup`
-installs llmprobe. The stand-in's mode is `terse`, unless STANDIN_MODE is set: `real` needs about
-half an hour of a core for each server.
+installs llmprobe. The stand-in's mode is `terse`, unless STANDIN_MODE is set: `real` runs the
+weights, for thousands of tokens on one core.
 """
 
 import json
