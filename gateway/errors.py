@@ -10,6 +10,9 @@
 
 from __future__ import annotations
 
+OVERFLOW = "context_length_exceeded"
+"""The code of an error on which agents shorten their history."""
+
 
 class ApiError(Exception):
     """A failure that a client is told of, with its HTTP status and a code for programs.
@@ -39,7 +42,7 @@ class PromptTooLongError(BadRequestError):
     """
 
     def __init__(self, message: str, param: str | None, tokens: int, context_length: int) -> None:
-        super().__init__(message, param, "context_length_exceeded")
+        super().__init__(message, param, OVERFLOW)
         self.tokens = tokens
         self.context_length = context_length
 

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field
 from schemas.anthropic_base import Block, ChosenBy, Effort
 from schemas.anthropic_tools import ToolChangeBlock
 from schemas.base import OpenSchema, only
-from schemas.messages import MAX_MESSAGES
 
 _ONLY_TEXT = "Only text is supported, not images, PDFs or files"
 _BY_TYPE = ChosenBy("type", {"image": _ONLY_TEXT, "container_upload": _ONLY_TEXT})
@@ -181,6 +180,5 @@ class SystemMessage(OpenSchema):
 
 InputMessage = UserMessage | AssistantMessage | SystemMessage
 InputMessages = Annotated[
-    list[Annotated[InputMessage, ChosenBy("role")]],
-    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+    list[Annotated[InputMessage, ChosenBy("role")]], Field(min_length=1, fail_fast=True)
 ]

@@ -17,12 +17,12 @@ from gateway.protocols.anthropic.history import decode_messages, instructions, s
 from gateway.protocols.anthropic.threads import ID_PREFIX, Setup, earlier_turns, previous_id
 from gateway.protocols.anthropic.tools import server_tools, with_tool_choice, with_tools
 from gateway.protocols.common import decode_sampler
+from gateway.protocols.histories import check_length, in_call_order
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.json_text import new_id
 from gateway.serving.keeping import Keeping, Recall, Recalled
 from schemas.anthropic import CountTokensRequest, MessagesRequest
 from schemas.base import ignored_fields
-from schemas.messages import MAX_MESSAGES
 
 
 def decode(body: CountTokensRequest) -> Recall[ChatTurn]:
@@ -35,7 +35,7 @@ def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
     setup = with_tools(old_setup, body)
     if "system" in body.model_fields_set:
         setup = replace(setup, instructions=instructions(body.system))
-    new = decode_messages(body.messages)
+    new = in_call_order(decode_messages(body.messages), earlier)
     message_id = ID_PREFIX + new_id()
 
     options, stream, shows_ids = GenerationOptions(model=body.model), False, False
@@ -57,9 +57,7 @@ def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
 
 
 def _chat(body: CountTokensRequest, setup: Setup, messages: list[Message]) -> ChatInput:
-    if len(messages) > MAX_MESSAGES:
-        reason = f"At most {MAX_MESSAGES} are allowed, and each tool_result counts as one."
-        raise BadRequestError(f"messages: {reason}", "messages")
+    check_length(messages, "messages")
     is_prefilled, removed = _is_prefill(messages[-1]), set(setup.removed)
     chat = ChatInput(
         messages=system_messages(setup.instructions) + messages,

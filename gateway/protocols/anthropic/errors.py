@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gateway.errors import ApiError, PromptTooLongError
+from gateway.errors import OVERFLOW, ApiError, PromptTooLongError
 
 _TYPES = {
     401: "authentication_error",
@@ -36,6 +36,8 @@ def _message(error: ApiError) -> str:
         # A prompt that just fills the context leaves the output no room.
         most = min(error.context_length, error.tokens - 1)
         return f"prompt is too long: {error.tokens} tokens > {most} maximum"
+    if error.code == OVERFLOW:
+        return f"prompt is too long: {error.message}"
     message = error.message
     for theirs, ours in _OWN_WORDS.items():
         message = message.replace(theirs, ours)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gateway.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
 from gateway.errors import BadRequestError
 from gateway.protocols.encoded_reasoning import decode_reasoning
+from gateway.protocols.histories import set_off
 from schemas import anthropic_blocks as wire
 
 _BILLING_LINE = "x-anthropic-billing-header"
@@ -106,9 +107,6 @@ def _reply(blocks: Sequence[wire.AssistantBlock]) -> Message:
     return Message("assistant", (*parts, *calls))
 
 
-def _joined(texts: Iterable[str]) -> str:
-    """In a reply of ours, a later block starts with the white space that sets it off."""
-    pieces: list[str] = []
-    for text in filter(None, texts):
-        pieces += ("\n", text) if pieces and not text[0].isspace() else (text,)
-    return "".join(pieces)
+def _joined(texts: list[str]) -> str:
+    first, *later = [text for text in texts if text] or [""]
+    return "".join([first, *map(set_off, later)])

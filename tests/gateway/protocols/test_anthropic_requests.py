@@ -255,7 +255,11 @@ def test_every_field_of_the_sdk_may_be_null(gateway, engine):
         ({"messages": [said("user", result("a", content=[IMAGE]))]}, "content[0].content[0]: Only"),
         ({"messages": [said("user", IMAGE | {"type": "document"})]}, "source: Only text"),
         ({"messages": [said("user", FOUND | {"citations": {"enabled": True}})]}, "cannot honour"),
-        ({"messages": [said("user", *[result("a")] * 2049)]}, "each tool_result counts"),
+        (
+            {"messages": [said("user", *[result("a")] * 2049)]},
+            "prompt is too long: The history has",
+        ),
+        ({"messages": HI * 2049}, "prompt is too long: The history has 2049 messages"),
         ({"system": [IMAGE]}, "system[0]: Only text"),
         ({"tools": [{"name": "up"}]}, "tools[0].input_schema: Field required"),
         ({"tools": [CHAT_WEATHER]}, "OpenAI's form"),
