@@ -7,6 +7,8 @@ import pydantic
 import pytest
 
 from harness.servers import MODEL, PATIENT, standin, tokenwire, vllm_serve
+from tests.support import anthropic_api
+from tests.support.responses import respond
 from tests.support.sse import generate, refusal
 from tests.support.tagged_chats import check_structural_tags
 
@@ -202,6 +204,31 @@ def test_a_grammar_masks_every_choice_and_a_forced_call(real):
 
 def test_structural_tags(real):
     check_structural_tags(real)
+
+
+SKY = {"properties": {"sky": {"enum": ["blue", "grey"]}}, "required": ["sky"]}
+SKY |= {"type": "object", "additionalProperties": False}
+
+
+def test_a_typed_response_and_a_token_exact_one_after_it(ours):
+    ask = {"temperature": 0, "return_token_ids": True}
+    typed = {"format": {"type": "json_schema", "name": "sky", "schema": SKY}}
+    question = "The sky?" + " Sky?" * 50  # vLLM caches only whole blocks.
+    first = respond(ours, input=question, text=typed, max_output_tokens=32, stream=True, **ask)
+    assert json.loads(first["output"][0]["content"][0]["text"])["sky"] in ("blue", "grey")
+    last = respond(ours, input="Why?", previous_response_id=first["id"], max_output_tokens=1, **ask)
+    known = first["prompt_token_ids"] + first["token_ids"]
+    assert last["prompt_token_ids"][: len(known)] == known
+    assert last["usage"]["input_tokens_details"]["cached_tokens"] > 0
+
+
+def test_a_message_with_a_forced_call(ours):
+    tools = [{"name": "look", "input_schema": SKY}]
+    ask = {"tools": tools, "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    message = anthropic_api.reply(ours, True, model=MODEL, temperature=0, max_tokens=64, **ask)
+    (use,) = message["content"]
+    assert (message["stop_reason"], use["name"]) == ("tool_use", "look")
+    assert json.loads(use["input"])["sky"] in ("blue", "grey")
 
 
 def test_a_tag_that_xgrammar_cannot_read_is_refused_with_the_cause(real, request):
