@@ -132,6 +132,8 @@ class ChatInput(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the prompt ends with the start of a new assistant message."""
     continues_last_message: bool = False
     """Leave the last message open, so that the model goes on with it."""
+    pins_system_messages: bool = False
+    """A later one stays in its place even if the template would move it, and so spoil the cache."""
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -72,7 +72,9 @@ class JinjaRenderer:
     def render(self, chat: ChatInput) -> Prompt:
         habits, maker = self._habits, self._entry_maker()
         entries = list(map(maker.entry, chat.messages))
-        text = write_history(habits, entries, self._context(chat), habits.orders.for_whole_prompts)
+        orders, is_pinned = habits.orders, chat.pins_system_messages
+        rules = orders.with_pinned_systems if is_pinned else orders.for_whole_prompts
+        text = write_history(habits, entries, self._context(chat), rules)
         return self._encode(maker.digits.restore(text), chat)
 
     def extend(self, chat: ChatInput, known: int, last_id: int) -> Prompt:

@@ -35,6 +35,8 @@ class Orders:
     """
 
     for_whole_prompts: list[OrderRules]
+    with_pinned_systems: list[OrderRules]
+    """For whole prompts too, but no later system message may move to the top."""
     for_extending: list[OrderRules]
     """These also keep a new system message from moving to the top."""
 
@@ -51,8 +53,11 @@ def learn_orders(probe: Probe) -> Orders:
         return OrderRules(allowed, needs_last_user, allows_empty_answers=_Outcome.REFUSED in left)
 
     plainest = OrderRules(rules().allowed & _PLAINEST, needs_last_user, allows_stray_results=False)
+    whole = [rules(_Outcome.MOVED, _Outcome.REFUSED), rules(_Outcome.MOVED), plainest]
+    hoisted = {key for key, found in outcomes.items() if len(key) == 3 and found == _Outcome.MOVED}
     return Orders(
-        [rules(_Outcome.MOVED, _Outcome.REFUSED), rules(_Outcome.MOVED), plainest],
+        whole,
+        [replace(each, allowed=each.allowed - hoisted) for each in whole],
         [rules(_Outcome.REFUSED), rules(), plainest],
     )
 
