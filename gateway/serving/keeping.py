@@ -48,6 +48,8 @@ class Recall(Generic[T]):
 
     previous: str | None = None
     """The id of the reply that the request goes on from."""
+    can_be_resent: bool = False
+    """The client has that history too, so a store that is down counts as one that lost it."""
     documents: Collection[DocumentName] = ()
     then: Callable[[Recalled], T]
     """The rest of the decoding. It may run in a thread, and twice, so it must change nothing."""

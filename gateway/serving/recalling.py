@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 from gateway.caller import Caller, Hold
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.replies import Earlier
 from gateway.conversations.reply_fields import CARRIED, MESSAGES, unpack_messages
+from gateway.conversations.stores import StoreDownError
 from gateway.serving.keeping import History, Recall, Recalled
 from gateway.threads import run_sized
 
@@ -25,7 +27,8 @@ async def recall(
         return decoded, Earlier()
     replies, earlier, documents = conversations.replies, None, {}
     if decoded.previous is not None:
-        earlier = await replies.earlier(caller.owner, decoded.previous, hold)
+        with suppress(StoreDownError) if decoded.can_be_resent else nullcontext():
+            earlier = await replies.earlier(caller.owner, decoded.previous, hold)
     if decoded.documents:
         documents = await replies.referred_to(caller.owner, decoded.documents, hold)
 
