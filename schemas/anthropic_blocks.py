@@ -8,10 +8,20 @@ from pydantic import BeforeValidator, Field
 
 from schemas.anthropic_base import Block, ChosenBy, Effort
 from schemas.anthropic_tools import ToolChangeBlock
-from schemas.base import OpenSchema, only
+from schemas.base import LenientSchema, OpenSchema, only
 
-_ONLY_TEXT = "Only text is supported, not images, PDFs or files"
-_BY_TYPE = ChosenBy("type", {"image": _ONLY_TEXT, "container_upload": _ONLY_TEXT})
+_ONLY_TEXT = "Only text is supported"
+# On these first words a coding agent takes the block out of its history, and can go on.
+_NO_IMAGE = f"Could not process image. {_ONLY_TEXT}"
+_NO_PDF = f"Could not process PDF. {_ONLY_TEXT}"
+_BY_TYPE = ChosenBy(
+    "type",
+    {
+        "image": _NO_IMAGE,
+        "container_upload": f"{_ONLY_TEXT}, not files",
+        "compaction": "Histories are not compacted here. Send the summary as a user's text",
+    },
+)
 
 
 def _as_blocks(value: Any) -> Any:
@@ -66,7 +76,7 @@ class DocumentBlock(Block):
     type: Literal["document"]
     source: Annotated[
         TextSource | ContentSource,
-        ChosenBy("type", dict.fromkeys(("base64", "url", "file"), _ONLY_TEXT)),
+        ChosenBy("type", dict.fromkeys(("base64", "url", "file"), _NO_PDF)),
     ]
     title: str = ""
     context: str = ""
@@ -123,17 +133,50 @@ class RedactedThinkingBlock(Block):
 
 
 class ToolUseBlock(Block):
-    """A call in an earlier reply."""
+    """A call in an earlier reply. One that another server ran is shown as any other."""
 
-    type: Literal["tool_use"]
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
-    input: dict[str, Any] = Field(default_factory=dict)
+    input: Any = Field(default_factory=dict)
+    """An object or, for a call that was cut or malformed, what there is of it."""
     caller: Any = None
 
 
+class ServerResultBlock(Block):
+    """What a tool that another server ran answered. The model reads it as JSON."""
+
+    type: Literal[
+        "advisor_tool_result",
+        "bash_code_execution_tool_result",
+        "code_execution_tool_result",
+        "mcp_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "web_fetch_tool_result",
+        "web_search_tool_result",
+    ]
+    tool_use_id: str
+    content: Any = ""
+    is_error: bool = False
+    caller: Any = None
+
+
+class ServerNoteBlock(LenientSchema):
+    """Another server's note to itself, which no model reads."""
+
+    type: Literal["fallback", "mcp_tool_listing"]
+
+
 _UserBlock = Readable | ToolResultBlock
-AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock
+AssistantBlock = (
+    TextBlock
+    | ThinkingBlock
+    | RedactedThinkingBlock
+    | ToolUseBlock
+    | ServerResultBlock
+    | ServerNoteBlock
+)
 _SystemBlock = TextBlock | ToolChangeBlock
 
 
@@ -156,7 +199,7 @@ class AssistantMessage(OpenSchema):
         list[Annotated[AssistantBlock, _BY_TYPE]],
         Field(fail_fast=True),
         _text_or_blocks(AssistantBlock),
-    ]
+    ] = Field(default_factory=list)
 
 
 class TurnConfig(OpenSchema):

@@ -10,16 +10,13 @@ from schemas.anthropic_base import Block, ChosenBy, Name
 from schemas.base import LenientSchema, OpenSchema
 from schemas.tools import MAX_TOOLS
 
-_RUN_BY_CLIENTS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
+_BUILT_IN = ("bash", "memory", "text_editor")
 
 
-class ClientTool(Block):
+class OfferedTool(Block):
     """A tool that the client runs when the model calls it."""
 
-    type: Literal["custom"] = "custom"
     name: Name
-    description: str | None = None
-    input_schema: dict[str, Any]
     input_examples: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(
         default_factory=list
     )
@@ -27,6 +24,20 @@ class ClientTool(Block):
     strict: bool = False
     eager_input_streaming: bool | None = None
     """Input always streams."""
+
+
+class ClientTool(OfferedTool):
+    """A tool that the client defines."""
+
+    type: Literal["custom"] = "custom"
+    description: str | None = None
+    input_schema: dict[str, Any]
+
+
+class BuiltInTool(OfferedTool):
+    """Anthropic's bash, text editor or memory tool. The gateway defines it for the model."""
+
+    type: Name
 
 
 class ServerTool(LenientSchema):
@@ -38,23 +49,29 @@ class ServerTool(LenientSchema):
     @classmethod
     def _is_not_the_clients(cls, kind: str) -> str:
         """The client would wait for calls that cannot come."""
-        if kind.startswith(_RUN_BY_CLIENTS):
-            raise ValueError(
-                "Only Anthropic's models know this tool. Give it a name and an input_schema instead"
-            )
+        if kind.startswith(("browser_", "computer_")):
+            raise ValueError("This tool needs screenshots, and images are not supported")
         if kind == "function":
             raise ValueError("That is OpenAI's form. A tool here has a name and an input_schema")
         return kind
 
 
-def _who_runs(tool: Any) -> str:
+def without_date(kind: str) -> str:
+    return kind.rpartition("_")[0]
+
+
+def _class_of(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else None
-    return "<client>" if kind in (None, "custom") else "<server>"
+    if kind in (None, "custom"):
+        return "<client>"
+    return "<built in>" if isinstance(kind, str) and without_date(kind) in _BUILT_IN else "<server>"
 
 
 Tool = Annotated[
-    Annotated[ClientTool, Tag("<client>")] | Annotated[ServerTool, Tag("<server>")],
-    Discriminator(_who_runs),
+    Annotated[ClientTool, Tag("<client>")]
+    | Annotated[BuiltInTool, Tag("<built in>")]
+    | Annotated[ServerTool, Tag("<server>")],
+    Discriminator(_class_of),
 ]
 Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 

@@ -27,7 +27,7 @@ from schemas.base import ignored_fields
 
 def decode(body: CountTokensRequest) -> Recall[ChatTurn]:
     """For a request to answer, or one whose tokens are only counted."""
-    return Recall(previous=previous_id(body), then=partial(_turn, body))
+    return Recall(previous=previous_id(body), can_be_resent=True, then=partial(_turn, body))
 
 
 def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
@@ -68,8 +68,9 @@ def _chat(body: CountTokensRequest, setup: Setup, messages: list[Message]) -> Ch
         variables=body.chat_template_kwargs,
         opens_reply=not is_prefilled,
         continues_last_message=is_prefilled,
+        pins_system_messages=True,
     )
-    return with_tool_choice(chat, body.tool_choice)
+    return with_tool_choice(chat, body)
 
 
 def _is_prefill(last: Message) -> bool:

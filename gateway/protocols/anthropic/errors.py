@@ -36,7 +36,7 @@ def _message(error: ApiError) -> str:
         # A prompt that just fills the context leaves the output no room.
         most = min(error.context_length, error.tokens - 1)
         return f"prompt is too long: {error.tokens} tokens > {most} maximum"
-    if error.code == OVERFLOW:
+    if error.code in (OVERFLOW, "too_many_values"):  # A long history also has many values.
         return f"prompt is too long: {error.message}"
     message = error.message
     for theirs, ours in _OWN_WORDS.items():

@@ -44,8 +44,8 @@ def earlier_turns(body: CountTokensRequest, recalled: Recalled) -> tuple[Setup, 
     history = recalled.history
     if history is None or not (history.carried and previous.startswith(ID_PREFIX)):
         message = (
-            f"No thread has the message {quoted(previous)}. It may have expired. "
-            'Send the whole history again, with the thread type "create".'
+            f"No thread has the message {quoted(previous)}. It may have expired, or the store may "
+            'be down. Send the whole history again, with the thread type "create".'
         )
         raise ApiError(404, "thread_not_found", message, "thread.previous_message_id")
     return msgspec.json.decode(history.carried[-1], type=Setup), history.messages

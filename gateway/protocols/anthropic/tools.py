@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gateway.chat.messages import ChatInput, NamedTool, Tool
 from gateway.errors import BadRequestError, quoted
+from gateway.protocols.anthropic.builtin_tools import DEFINITIONS
 from gateway.protocols.anthropic.threads import Setup
 from gateway.protocols.function_tools import function_tool
 from gateway.serving.json_text import to_json
@@ -19,7 +20,7 @@ from schemas.tools import MAX_TOOLS
 def with_tools(setup: Setup, body: CountTokensRequest) -> Setup:
     """The request's own tools in place of a thread's, and then the changes in its messages."""
     if "tools" in body.model_fields_set:
-        own = [_tool(tool) for tool in body.tools if isinstance(tool, wire.ClientTool)]
+        own = [_tool(tool) for tool in body.tools if not isinstance(tool, wire.ServerTool)]
         setup = replace(setup, tools=own, removed=[])
     tools, removed = {tool.name: tool for tool in setup.tools}, set(setup.removed)
     if len(tools) < len(setup.tools):
@@ -27,7 +28,7 @@ def with_tools(setup: Setup, body: CountTokensRequest) -> Setup:
     for change in _changes(body):
         named = change.tool
         if named.type == "tool_definition":
-            if isinstance(added := named.definition, wire.ClientTool):
+            if not isinstance(added := named.definition, wire.ServerTool):
                 tools[added.name] = _tool(added)
                 removed.discard(added.name)
         elif change.type == "tool_removal":
@@ -49,9 +50,12 @@ def server_tools(body: CountTokensRequest) -> list[str]:
     return [f"tools[type={tool.type}]" for tool in tools if isinstance(tool, wire.ServerTool)]
 
 
-def with_tool_choice(chat: ChatInput, choice: wire.ToolChoice | None) -> ChatInput:
-    if choice is None:
+def with_tool_choice(chat: ChatInput, body: CountTokensRequest) -> ChatInput:
+    if (choice := body.tool_choice) is None:
         return chat
+    if choice.type in ("any", "tool") and not chat.tools and server_tools(body):
+        message = "tool_choice asks for a server tool, such as web_search, and none is run here."
+        raise BadRequestError(message, "tool_choice")
     chat = replace(chat, parallel_calls=not choice.disable_parallel_tool_use)
     if choice.type != "tool":
         return replace(chat, tool_choice="required" if choice.type == "any" else choice.type)
@@ -60,11 +64,14 @@ def with_tool_choice(chat: ChatInput, choice: wire.ToolChoice | None) -> ChatInp
     return replace(chat, tool_choice=NamedTool(choice.name))
 
 
-def _tool(tool: wire.ClientTool) -> Tool:
-    description = tool.description
+def _tool(tool: wire.ClientTool | wire.BuiltInTool) -> Tool:
+    if isinstance(tool, wire.ClientTool):
+        description, schema = tool.description, tool.input_schema
+    else:
+        description, schema = DEFINITIONS[wire.without_date(tool.type)]
     if tool.input_examples:
         description = "\n".join(filter(None, [description, *_examples(tool.input_examples)]))
-    return function_tool(tool.name, description, tool.input_schema, tool.strict)
+    return function_tool(tool.name, description, schema, tool.strict)
 
 
 def _examples(inputs: Iterable[object]) -> Iterator[str]:

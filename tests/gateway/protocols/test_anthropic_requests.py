@@ -7,6 +7,9 @@ from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from detok import Tokenizer
 from gateway.engines.base import Failure, Fault
+from gateway.protocols.anthropic.decoding import decode
+from gateway.serving.keeping import Recalled
+from schemas.anthropic import MessagesRequest
 from tests.support.anthropic_api import (
     CALL,
     CHAT_WEATHER,
@@ -19,10 +22,12 @@ from tests.support.anthropic_api import (
     error_of,
     post,
     reply,
+    request,
 )
 from tests.support.memory_gateway import MemoryGateway
-from tests.support.templates import load_template
+from tests.support.templates import TEMPLATES, dialect_of, load_template
 from tests.support.toy import TEMPLATE
+from tests.support.weather import offered_tools
 
 BILLING = "x-anthropic-billing-header: cc_version=1; cch=%d;"
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -99,6 +104,7 @@ DOCUMENT = {"type": "document", "title": "up", "source": {"type": "text", "data"
 FOUND = {"type": "search_result", "title": "red", "source": "blue", "content": [text("green")]}
 ADDED = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": WEATHER}}
 REMOVED = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 FLEETING = plain("system", "up", clear_at="next_user_message")
 
 
@@ -183,6 +189,106 @@ def test_that_holds_for_real_templates_and_thinking_can_be_chosen(data, name, tm
         assert on.prompt != off.prompt
 
 
+def replied(*calls, content=None, **fields):
+    return plain("assistant", content, tool_calls=list(calls), **fields)
+
+
+def answered(call_id, content=""):
+    return plain("tool", content, tool_call_id=call_id)
+
+
+def with_arguments(arguments):
+    return chat_call("a") | {"function": {"name": "weather", "arguments": arguments}}
+
+
+THOUGHT = {"type": "thinking", "thinking": "red", "signature": "a"}
+PAGE = {"title": "up", "encrypted_content": "AAAA", "page_age": None, "source": IMAGE["source"]}
+SEARCHED = [
+    text("one"),
+    use("a") | {"type": "server_tool_use"},
+    {"type": "web_search_tool_result", "tool_use_id": "a", "content": [PAGE]},
+    {"type": "fallback", "to": {"model": "other"}},
+    use("b") | {"type": "mcp_tool_use"},
+    {"type": "mcp_tool_result", "tool_use_id": "b", "content": "down", "is_error": True},
+    text("two"),
+]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        pytest.param(
+            [
+                *(said("assistant", block) for block in (THOUGHT, text("one"), *map(use, "ab"))),
+                *(said("user", result(call_id)) for call_id in "ba"),
+            ],
+            [replied(*map(chat_call, "ab"), content="one", reasoning="red"), *map(answered, "ab")],
+            id="a message for each block",
+        ),
+        pytest.param(
+            [plain("assistant", "one"), plain("assistant", "two"), *HI],
+            [plain("assistant", "one"), plain("assistant", "two"), *HI],
+            id="two answers",
+        ),
+        pytest.param(
+            [plain("assistant", None), *HI, said("assistant", THOUGHT), *HI],
+            [replied(), *HI, replied(reasoning="red"), *HI],
+            id="no text",
+        ),
+        *(
+            pytest.param(
+                [said("assistant", use("a") | {"input": sent}), said("user", result("a"))],
+                [replied(with_arguments(arguments)), answered("a")],
+                id=f"the input {arguments}",
+            )
+            for sent, arguments in [('{"city": "Pa', '{"city": "Pa'), ([1], "[1]"), (None, "{}")]
+        ),
+        pytest.param(
+            [said("assistant", *SEARCHED), *HI],
+            [
+                replied(chat_call("a"), content="one"),
+                answered("a", '[{"title":"up","source":{"type":"base64","media_type":"image/png"}}]'),
+                replied(chat_call("b")),
+                answered("b", "Error: down"),
+                plain("assistant", "two"),
+                *HI,
+            ],
+            id="server tools",
+        ),
+    ],
+)  # fmt: skip
+def test_an_odd_history_has_the_prompt_of_its_plain_form(gateway, ours, theirs):
+    assert_same_as_chat(gateway, {"messages": HI + ours}, {"messages": HI + theirs})
+
+
+def test_a_prefill_and_what_the_model_added_to_it_are_one_reply(gateway):
+    pieces = [plain("assistant", piece) for piece in ("o", "n", "e")]
+    theirs = {"messages": PREFILLED, "continue_final_message": True}
+    assert_same_as_chat(gateway, {"messages": HI + pieces}, theirs)
+
+
+def test_the_model_is_told_what_a_built_in_tool_takes(gateway, engine, toy, ids):
+    engine.script = [*ids(CALL.replace("weather", "bash")), END_OF_TURN]
+    names = {"bash_20250124": "bash", "text_editor_20250728": "edit", "memory_20250818": "memory"}
+    response = post(gateway, tools=[{"type": kind, "name": name} for kind, name in names.items()])
+    assert collected(response)["content"][0]["name"] == "bash"
+    assert "x-ignored-fields" not in response.headers
+    offered = offered_tools(toy.decode(engine.last.prompt, skip_special_tokens=False))
+    assert list(offered) == list(names.values())
+    assert "restart" in str(offered["bash"]) and "old_str" in str(offered["edit"])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_later_system_message_never_moves_up(data, name):
+    dialect = dialect_of(data, name)
+    history = [*AGENT["messages"], plain("assistant", "Done."), plain("system", "Third."), *HI]
+    body = MessagesRequest(**request(**AGENT | {"messages": history}))
+    chat = decode(body).then(Recalled(has_store=False)).chat
+    prompt = dialect.tokenizer.decode(dialect.renderer.render(chat).ids)
+    told = ("Weather?", "A reminder.", "sunny", "Go on.", "Another.", "Done.", "Third.", "Hello")
+    assert sorted(told, key=prompt.rindex) == list(told)
+
+
 def test_thinking_is_turned_on_where_it_is_off_by_default(new_gateway, tmp_path):
     source = TEMPLATE.replace("enable_thinking is false", "not enable_thinking")
     (template := tmp_path / "template.jinja").write_text(source)
@@ -220,7 +326,7 @@ def test_what_is_left_out_is_named(gateway, engine):
     assert "x-ignored-fields" not in post(gateway, **AGENT, metadata={"user_id": "a"}).headers
     prompt = engine.last.prompt
     more = {
-        "tools": [{"type": "web_search_20250305", "name": "web_search"}, WEATHER | {"new": 1}],
+        "tools": [SEARCH, WEATHER | {"new": 1}],
         "thinking": {"type": "enabled", "budget_tokens": 1024},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     }
@@ -251,19 +357,29 @@ def test_every_field_of_the_sdk_may_be_null(gateway, engine):
         ({"messages": [said("user", {"type": ["text"]})]}, "messages[0].content[0]: Input should"),
         ({"messages": [said("user", {"type": "text"})]}, "content[0].text: Field required"),
         ({"messages": [said("user", use("a"))]}, "The type 'tool_use' is not supported here"),
-        ({"messages": [said("user", text(""), IMAGE)]}, "content[1]: Only text is supported"),
-        ({"messages": [said("user", result("a", content=[IMAGE]))]}, "content[0].content[0]: Only"),
-        ({"messages": [said("user", IMAGE | {"type": "document"})]}, "source: Only text"),
+        ({"messages": [said("user", text(""), IMAGE)]}, "content[1]: Could not process image"),
+        (
+            {"messages": [said("user", result("a", content=[IMAGE]))]},
+            "content[0].content[0]: Could",
+        ),
+        (
+            {"messages": [said("user", IMAGE | {"type": "document"})]},
+            "source: Could not process PDF",
+        ),
         ({"messages": [said("user", FOUND | {"citations": {"enabled": True}})]}, "cannot honour"),
         (
             {"messages": [said("user", *[result("a")] * 2049)]},
             "prompt is too long: The history has",
         ),
         ({"messages": HI * 2049}, "prompt is too long: The history has 2049 messages"),
-        ({"system": [IMAGE]}, "system[0]: Only text"),
+        ({"system": [IMAGE]}, "system[0]: Could not process image. Only text"),
         ({"tools": [{"name": "up"}]}, "tools[0].input_schema: Field required"),
         ({"tools": [CHAT_WEATHER]}, "OpenAI's form"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "Only Anthropic's models"),
+        ({"tools": [{"type": "computer_20250124", "name": "computer"}]}, "needs screenshots"),
+        ({"tools": [{"type": "bash_20250124"}]}, "tools[0].name: Field required"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "server tool"),
+        ({"messages": [said("assistant", {"type": "compaction"})]}, "Send the summary"),
+        ({"messages": HI * 30_000}, "prompt is too long: A body may hold"),
         ({"tools": [WEATHER, WEATHER]}, "a name of its own"),
         ({"tool_choice": {"type": "any"}}, "there are no tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "tool_choice.name"),

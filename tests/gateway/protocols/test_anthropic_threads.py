@@ -3,6 +3,8 @@
 import anthropic
 import pytest
 
+from gateway.conversations.memory_replies import MemoryReplies
+from gateway.conversations.stores import StoreDownError
 from tests.support.anthropic_api import (
     CALL,
     CHAT_WEATHER,
@@ -91,6 +93,20 @@ def test_the_runner_starts_again_when_its_thread_is_gone(new_gateway, toy, spell
     restarted.engines[0].script = spell("Sunny.")
     assert run_tools(gateway, lambda: setattr(gateway, "http", restarted.http)) == "Sunny."
     assert_has_the_whole_history(restarted.engines[0], toy)
+
+
+def test_the_runner_goes_on_while_the_store_is_down(new_gateway, toy, spell, monkeypatch):
+    async def fail(*_):
+        raise StoreDownError
+
+    def break_the_store():
+        for name in ("use", "put"):
+            monkeypatch.setattr(MemoryReplies, name, fail)
+
+    gateway = new_gateway()
+    take_turns(gateway.engines[0], spell(CALL), spell(CALL), spell(CALL), spell("Sunny."))
+    assert run_tools(gateway, break_the_store) == "Sunny."
+    assert toy.decode(gateway.engines[0].last.prompt).count("sunny in Paris") == 3
 
 
 def test_only_its_own_key_finds_a_thread_and_only_if_it_asked_for_one(new_gateway, spell):
