@@ -124,7 +124,7 @@ class Reply:
         return
 
     def abort(self):
-        raise AssertionError("The gateway cut the connection")
+        assert self.writer.is_closed, "The gateway cut the connection"
 
 
 class MemoryGateway(httpx.BaseTransport):
