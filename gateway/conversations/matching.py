@@ -37,6 +37,10 @@ class Matches:
         """For each of them, how many reasonings and call ids on its path the client has too."""
         self._compare()
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._by_count)
+
     def parent(self, most: int) -> tuple[Turn, int] | None:
         """The turn that ends the longest run of at most `most` messages, and that run's length."""
         count = max((count for count in self._by_count if count <= most), default=0)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from gateway.chat.dialect import Dialect
-from gateway.chat.messages import ChatInput, Message, Reasoning, Text
+from gateway.chat.messages import ChatInput, Message, Reasoning, Text, Tool
 from gateway.chat.rendering.base import CannotExtendError, Prompt
 from gateway.conversations.digests import details_of, first_key, keys_of, thought_of
 from gateway.conversations.matching import Matches
@@ -76,6 +78,27 @@ class OpenTurn:
         return Message(reply.role, start + reply.parts)
 
 
+def _matches(tree: Tree, top: ChatInput, adapter: str | None, messages: list[Message]) -> Matches:
+    """If nothing matches, the tools are tried as another protocol spells them.
+
+    Only chat completions keeps a tool's `strict: false`, which means the same as no such field.
+    """
+    key = first_key(top, adapter)
+    matches = Matches(tree, key, messages)
+    if tree.turns and top.tools and not matches.has_any:
+        for field_of_loose in ({}, {"strict": False}):
+            tools = [tool if tool.is_strict else _loose(tool, field_of_loose) for tool in top.tools]
+            other = first_key(replace(top, tools=tools), adapter)
+            if other != key and (alike := Matches(tree, other, messages)).has_any:
+                return alike
+    return matches
+
+
+def _loose(tool: Tool, fields: dict[str, bool]) -> Tool:
+    function = {key: value for key, value in tool.definition["function"].items() if key != "strict"}
+    return replace(tool, definition=tool.definition | {"function": function | fields})
+
+
 def open_turn(
     tree: Tree, dialect: Dialect, chat: ChatInput, adapter: str | None, top: ChatInput | None = None
 ) -> OpenTurn:
@@ -84,9 +107,9 @@ def open_turn(
     `top` stands for `chat` in the digest of what a template writes once, at the top.
     """
     messages = chat.messages
-    matches = Matches(tree, first_key(top or chat, adapter), messages)
     prefill = messages[-1] if chat.continues_last_message else None
     complete = len(messages) - (prefill is not None)
+    matches = _matches(tree, top or chat, adapter, messages)
     asked = matches.keys[complete]
 
     def after(parent: Turn, count: int, inherited: int, prompt: Prompt) -> OpenTurn:
