@@ -58,6 +58,27 @@ class MessageItem(_Item):
     phase: str | None = None
 
 
+class AgentPart(LenientSchema):
+    """A piece of an agent's message. Codex has what the sender wrote in `encrypted_content`."""
+
+    type: Literal["input_text", "encrypted_content"] = "input_text"
+    text: str = ""
+    encrypted_content: str = ""
+
+
+class AgentMessageItem(_Item):
+    """What one of Codex's agents tells another, such as its task. It is a user's message."""
+
+    type: Literal["agent_message"]
+    author: str | None = None
+    recipient: str | None = None
+    content: Annotated[
+        Annotated[str, Tag("<text>")]
+        | Annotated[list[AgentPart], Field(fail_fast=True), Tag("<list>")],
+        text_or_list("a string or a list of parts"),
+    ]
+
+
 class ReasoningItem(_Item):
     """What the model thought. Of the last three fields, the first that can be read counts."""
 
@@ -113,7 +134,7 @@ class ItemReference(OpenSchema):
 
 
 class HostedItem(Schema):
-    """Any other item, such as the call to a hosted tool in a history from another server."""
+    """Any other item, such as the call to a tool that OpenAI defines, or its output."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -139,9 +160,11 @@ def _with_type(value: Any) -> Any:
 _KNOWN = (
     *("message", "reasoning", "item_reference", "additional_tools", "tool_search_output"),
     *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+    "agent_message",
 )
 Item = Annotated[
     Annotated[MessageItem, Tag("<message>")]
+    | Annotated[AgentMessageItem, Tag("<agent_message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[FunctionCallItem, Tag("<function_call>")]
     | Annotated[CustomCallItem, Tag("<custom_tool_call>")]
@@ -154,7 +177,7 @@ Item = Annotated[
     by_type(_KNOWN, "message", "an item, which is an object"),
     BeforeValidator(_with_type),
 ]
-_Items = Annotated[list[Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
+_Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
 def _as_items(value: Any) -> Any:
@@ -162,7 +185,7 @@ def _as_items(value: Any) -> Any:
         return [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise ValueError("Input should be a string or a list of items")
-    return value
+    return value[: MAX_ITEMS + 1]  # One too many is enough for the decoder to refuse them.
 
 
 Input = Annotated[_Items, BeforeValidator(_as_items, json_schema_input_type=str | _Items)]

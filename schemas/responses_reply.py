@@ -68,6 +68,17 @@ class OutputCustomCall(_OutputCall):
     input: str
 
 
+class OutputBuiltInCall(_OutputItem):
+    """A call to a tool that OpenAI defines. It has one of the last three fields, by its type."""
+
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
+    call_id: str
+    execution: Literal["client"] | None = None
+    action: dict[str, Any] | None = None
+    operation: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None
+
+
 class InputTokensDetails(BaseModel):
     """`cached_tokens` are those of the input's tokens that the engine did not have to compute."""
 
@@ -109,7 +120,9 @@ class Response(BaseModel):
     status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
     error: ResponseError | None
     incomplete_details: IncompleteDetails | None
-    output: list[OutputMessage | OutputReasoning | OutputFunctionCall | OutputCustomCall]
+    output: list[
+        OutputMessage | OutputReasoning | OutputFunctionCall | OutputCustomCall | OutputBuiltInCall
+    ]
     usage: ResponseUsage | None
     store: bool
     """Whether it was stored, which may be false although the request asked for that."""

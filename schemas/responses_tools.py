@@ -63,6 +63,29 @@ class ResponsesCustomTool(OpenSchema):
     format: CustomToolFormat | None = None
 
 
+class ShellEnvironment(OpenSchema):
+    """Where a shell's commands run. Any but "local" is a container of OpenAI's."""
+
+    type: Name
+
+
+class BuiltInTool(OpenSchema):
+    """A tool that OpenAI defines. If the client runs it, the model sees a function of its type."""
+
+    type: Literal["shell", "local_shell", "apply_patch", "tool_search"]
+    environment: ShellEnvironment | None = None
+    execution: Literal["server", "client"] | None = None
+    """Who runs a `tool_search`. The client's own may have the next two fields."""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    @property
+    def is_run_by_client(self) -> bool:
+        if self.type == "tool_search":
+            return self.execution == "client"
+        return self.environment is None or self.environment.type == "local"
+
+
 class HostedTool(LenientSchema):
     """A tool that is built into OpenAI's service or models. The model is not shown it."""
 
@@ -91,18 +114,30 @@ class NamespaceTool(OpenSchema):
     ]
 
 
+_BUILT_IN = ("shell", "local_shell", "apply_patch", "tool_search")
 AnyTool = Annotated[
     _Function
     | _Custom
     | Annotated[NamespaceTool, Tag("<namespace>")]
+    | Annotated[BuiltInTool, Tag("<shell>")]
+    | Annotated[BuiltInTool, Tag("<local_shell>")]
+    | Annotated[BuiltInTool, Tag("<apply_patch>")]
+    | Annotated[BuiltInTool, Tag("<tool_search>")]
     | Annotated[HostedTool, Tag("<other>")],
-    by_type(("function", "custom", "namespace"), "function", "a tool"),
+    by_type(("function", "custom", "namespace", *_BUILT_IN), "function", "a tool"),
 ]
 AnyTools = Annotated[list[AnyTool], _Several]
 
 
+def is_hosted(tool: AnyTool) -> bool:
+    """Whether the server would have to run it."""
+    if isinstance(tool, BuiltInTool):
+        return not tool.is_run_by_client
+    return isinstance(tool, HostedTool)
+
+
 class ToolReference(OpenSchema):
-    """Names a function, a custom tool or a namespace, or else the type of a hosted tool."""
+    """Names a function, a custom tool or a namespace, or else only a tool's type."""
 
     type: Name
     name: Name | None = None

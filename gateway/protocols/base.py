@@ -41,6 +41,8 @@ class WireProtocol(Generic[Body, Decoded]):
     """Raises a `BadRequestError` for fields that do not go together. Only a chat may recall."""
     error_shape: ErrorShape
     """For every error on this path or below it, also one from before the body is read."""
+    refusal_events: Callable[[Body, ApiError], bytes] = lambda body, error: b""
+    """A whole stream to send in place of a chat's error status, for clients that need it so."""
     counting: Counting | None = None
 
     # For the OpenAPI document.

@@ -17,7 +17,7 @@ from gateway.conversations.chain import Chain
 from gateway.conversations.conversation import Conversation, RecordedTurn
 from gateway.conversations.opening import OpenTurn
 from gateway.conversations.recorder import Recorder
-from gateway.errors import ApiError, BadRequestError
+from gateway.errors import BadRequestError
 from gateway.generation.job import Job, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
@@ -51,8 +51,8 @@ class ChatTurn:
     """If the reply, which then has one choice, is to be stored under an id of its own."""
     is_background: bool = False
     """The reply runs with no client, and `stream` says only how the request is answered."""
-    refusal_events: Callable[[ApiError], bytes] = lambda _: b""
-    """A whole stream to send in place of an error's status, for clients that need it so."""
+    repeats_logprobs: bool = False
+    """A stream's end repeats the logprobs of its events, so its encoder keeps them all."""
 
 
 async def run_chat_turn(
@@ -99,6 +99,7 @@ async def run_chat_turn(
         gather=reply.gather,
         waiting=encoder.waiting,
         more_usage=reply.usage,
+        keeps_output=turn.repeats_logprobs,
     )
     if opened is None:
         await send(answer)

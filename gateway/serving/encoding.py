@@ -107,3 +107,5 @@ class Answer:
     """See `ChatEncoder.waiting`."""
     more_usage: Callable[[], Usage] = dict
     """What only those who parse the output can count."""
+    keeps_output: bool = False
+    """The encoder keeps each id with its logprobs, so the budget counts them as if they waited."""

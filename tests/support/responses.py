@@ -57,7 +57,7 @@ def text_of(item):
     if item["type"] in ("message", "reasoning"):
         (part,) = item["content"] or item["summary"]
         return part["text"]
-    return item["arguments"] if item["type"] == "function_call" else item["input"]
+    return item["arguments"] if item["type"] == "function_call" else item.get("input", "")
 
 
 def respond(gateway, path="/v1/responses", **body):

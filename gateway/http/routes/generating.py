@@ -59,14 +59,17 @@ def make_router(
         async def chat(request: Request, body: Any) -> None:
             exchange = Exchange.of(request)
             with exchange.holding() as hold:
-                turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
-                send = partial(background.answer if turn.is_background else send_answer, exchange)
-                conversation = conversation_of(request, conversations, model)
                 try:
+                    turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
+                    answer = background.answer if turn.is_background else send_answer
+                    conversation = conversation_of(request, conversations, model)
+                    send = partial(answer, exchange)
                     await run_chat_turn(turn, model, exchange, send, conversation, chain)
                 except ApiError as error:
-                    if not await _refuse_in_a_stream(exchange, turn, error):
+                    if exchange.status or not (events := protocol.refusal_events(body, error)):
                         raise
+                    exchange.outcome = error.code
+                    await exchange.reply(events, headers={"content-type": "text/event-stream"})
 
         add_chat_route(router, chat, protocol.request_schema, **_described(protocol))
 
@@ -99,16 +102,6 @@ def make_router(
         if chat_protocol.counting:
             add_counting(chat_protocol, chat_protocol.counting)
     return router
-
-
-async def _refuse_in_a_stream(exchange: Exchange, turn: ChatTurn, error: ApiError) -> bool:
-    """False if the error is to have its own status, or comes too late for either."""
-    is_live = turn.stream and not turn.is_background
-    if not is_live or exchange.status or not (events := turn.refusal_events(error)):
-        return False
-    exchange.outcome = error.code
-    await exchange.reply(events, headers={"content-type": "text/event-stream"})
-    return True
 
 
 def _described(protocol: WireProtocol[Any, Any]) -> dict[str, Any]:

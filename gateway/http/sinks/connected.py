@@ -79,7 +79,11 @@ class ConnectedReply:
             self._generation.end(disconnected())
 
     def _count_backlog(self) -> None:
-        if self._backlog and (more := self._backlog.count_ids() - self._most_waiting) > 0:
+        if self._answer.keeps_output:
+            waiting = self._generation.usage()["completion_tokens"]
+        else:
+            waiting = self._backlog.count_ids() if self._backlog else 0
+        if (more := waiting - self._most_waiting) > 0:
             self._most_waiting += more
             width = self._generation.job.requests[0].sampling.logprobs
             scores = 0 if width is None else width + 1

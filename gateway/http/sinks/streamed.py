@@ -75,9 +75,11 @@ class StreamedReply(ConnectedReply):
         self._wake()
 
     def tick(self, now: float) -> None:
-        if self._is_behind:
+        if self._is_behind or self._answer.keeps_output:
             super().tick(now)
-        elif self._writer.is_quiet(now, self._exchange.limits.keep_alive):
+        if self._is_behind or self._ended.done():
+            return
+        if self._writer.is_quiet(now, self._exchange.limits.keep_alive):
             event = self._answer.waiting() or KEEP_ALIVE_COMMENT
             if MARK in event:
                 self._large_event = event

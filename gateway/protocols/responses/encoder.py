@@ -13,12 +13,11 @@ from typing import Any
 from gateway.chat.events import PartDelta, PartEvent, PartStart
 from gateway.chat.messages import Message
 from gateway.engines.base import Sampling
-from gateway.errors import ApiError
+from gateway.errors import OVERFLOW, ApiError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.responses import output
 from gateway.protocols.responses.envelope import Envelope, Json
-from gateway.protocols.responses.errors import OVERFLOW
-from gateway.protocols.responses.ids import Place
+from gateway.protocols.responses.ids import Place, new_response_id
 from gateway.protocols.responses.logprobs import TokenScores
 from gateway.protocols.responses.output import Event, OutputItem
 from gateway.protocols.responses.stored import listed_input
@@ -56,12 +55,12 @@ def encode_event(event: Event, number: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
 
 
-def overflow_events(order: Order, error: ApiError) -> bytes:
+def overflow_events(body: ResponsesRequest, error: ApiError) -> bytes:
     """The whole stream for an input that does not fit. Codex compacts on this, and not on a 400."""
-    if error.code != OVERFLOW:
+    if error.code != OVERFLOW or not body.stream or body.background:
         return b""
-    body = order.body.model_copy(update={"instructions": None, "tools": []})  # They may be huge.
-    envelope = Envelope(body, order.id, body.model or "", Sampling(max_tokens=0))
+    body = body.model_copy(update={"instructions": None, "tools": []})  # They may be huge.
+    envelope = Envelope(body, new_response_id(), body.model or "", Sampling(max_tokens=0))
     events: list[bytes] = []
     for name, status in ("created", "in_progress"), ("in_progress",) * 2, ("failed",) * 2:
         response: Json = envelope.json(status, {}, error, is_stored=False) | {"output": []}
@@ -88,6 +87,10 @@ class ResponseEncoder:
         self._numbers = count()
         self._items: list[OutputItem] = []
         self._open: OutputItem | None = None
+        self._held: output.BuiltInCallItem | None = None
+        """In place of `_open`, for an item that nobody hears of until it ends."""
+        self._last_events: list[Event] = []
+        """Those of the last step. They get their numbers in `ending`, unless storing fails."""
         self._events: list[Event] | None = None
         """Those of the current step, or None if nobody is sent any."""
         self._unsent: list[str] = []
@@ -101,9 +104,12 @@ class ResponseEncoder:
             order.keep.documents = partial(ResponseEncoder._documents, weakref.proxy(self))
 
     def event(self, update: Update, events: list[PartEvent]) -> bytes:
-        self._events = made = self._first_events()
+        self._events = made = [] if update.finish_reason else self._first_events()
         self.gather(update, events)
         self._send_delta()
+        if update.finish_reason:
+            self._last_events = made
+            return b""
         return self._encode(made)
 
     def open_part(self, index: int) -> OpenPart | None:
@@ -119,11 +125,15 @@ class ResponseEncoder:
             return self._encode(self._first_events())
         if self._open is not None:
             return self._encode([self._open.delta("")])
+        if self._status != "in_progress":
+            return b""
         return self._encode([("in_progress", {"response": self.response({})})])
 
     def ending(self, usage: Usage, error: ApiError | None) -> bytes:
         events = self._first_events()
-        if error is not None:
+        if error is None:
+            events += self._last_events
+        else:
             self._error = error
             self._status = "cancelled" if error.code == "cancelled" else "failed"
             if self._open is not None:
@@ -171,9 +181,12 @@ class ResponseEncoder:
             INPUT: self.long_values.list(listed, len(order.items), _VALUES_PER_ITEM),
         }
 
+    @property
+    def _is_stored(self) -> bool:
+        return self._order.keep is not None and self._order.keep.is_kept
+
     def _without_output(self, usage: Usage) -> Json:
-        is_stored = self._order.keep is not None and self._order.keep.is_kept
-        response = self._envelope.json(self._status, usage, self._error, is_stored=is_stored)
+        response = self._envelope.json(self._status, usage, self._error, is_stored=self._is_stored)
         if self._token_ids is not None and self._status != "in_progress":
             for name, ids in ("prompt_token_ids", self._prompt_ids), ("token_ids", self._token_ids):
                 response[name] = self.long_values.list(ids, len(ids))
@@ -189,7 +202,8 @@ class ResponseEncoder:
         if self._has_started:
             return []
         self._has_started = True
-        fields = {"response": self.response({})}
+        response = self._envelope.json("in_progress", {}, None, is_stored=self._is_stored)
+        fields: Json = {"response": response | {"output": []}}
         return [("created", fields), ("in_progress", fields)]
 
     def _encode(self, events: Iterable[Event]) -> bytes:
@@ -205,8 +219,14 @@ class ResponseEncoder:
             item = (output.SummaryItem if is_summary else output.ReasoningItem)(place, values)
         else:
             tool = self._order.toolbox.client_name(start.name)
-            make = output.CustomCallItem if tool.is_custom else output.FunctionCallItem
+            if tool.kind == "built-in":
+                self._held = output.BuiltInCallItem(place, values, start.call_id, tool)
+                return
+            make = output.CustomCallItem if tool.kind == "custom" else output.FunctionCallItem
             item = make(place, values, start.call_id, tool)
+        self._add(item)
+
+    def _add(self, item: OutputItem) -> None:
         self._open = item
         self._items.append(item)
         if self._events is not None:
@@ -221,7 +241,10 @@ class ResponseEncoder:
                 self._scores.read(text)
             else:
                 self._scores.skip(text)
-        self._write(item.reader.feed(text) if isinstance(item, output.CustomCallItem) else text)
+        if self._held is not None:
+            self._held.text.write(text)
+        else:
+            self._write(item.reader.feed(text) if isinstance(item, output.CustomCallItem) else text)
 
     def _write(self, text: str) -> None:
         assert self._open is not None
@@ -237,6 +260,11 @@ class ResponseEncoder:
             self._unsent.clear()
 
     def _end(self, status: str) -> None:
+        if held := self._held:
+            self._held, can_run = None, held.settle(is_whole=status == "completed")
+            self._add(held)
+            if not can_run and self._events is not None:
+                self._unsent.append(held.text.getvalue())
         item = self._open
         assert item is not None
         if isinstance(item, output.CustomCallItem):

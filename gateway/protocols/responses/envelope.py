@@ -23,7 +23,7 @@ class Envelope:
 
     def __init__(self, body: ResponsesRequest, id: str, model: str, sampling: Sampling) -> None:
         choice = body.tool_choice
-        tools = [_tool(tool) for tool in body.tools if not isinstance(tool, wire.HostedTool)]
+        tools = [_tool(tool) for tool in body.tools if not wire.is_hosted(tool)]
         self._settled = {
             "id": id,
             "object": "response",
@@ -73,7 +73,9 @@ class Envelope:
         }
 
 
-def _tool(tool: wire.CallableTool | wire.NamespaceTool) -> Json:
+def _tool(tool: wire.AnyTool) -> Json:
+    if isinstance(tool, wire.BuiltInTool | wire.HostedTool):
+        return tool.model_dump(exclude_none=True)
     shown: Json = {"type": tool.type, "name": tool.name, "description": tool.description}
     if isinstance(tool, wire.NamespaceTool):
         return shown | {"tools": list(map(_tool, tool.tools))}

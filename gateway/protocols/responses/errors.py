@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gateway.errors import ApiError
+from gateway.errors import OVERFLOW, ApiError
 from gateway.protocols.common import error_body
-
-OVERFLOW = "context_length_exceeded"
 
 _FIELD_NAMES = {
     "messages": "input",

@@ -12,11 +12,15 @@ from collections.abc import Iterable
 from gateway.chat.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
 from gateway.protocols.custom_tools import custom_call
 from gateway.protocols.encoded_reasoning import decode_reasoning
+from gateway.protocols.histories import set_off
 from gateway.protocols.responses.hosted import parts_of_hosted
 from gateway.protocols.responses.ids import place_of
-from gateway.protocols.responses.tools import flat_name
+from gateway.protocols.responses.tools import Toolbox, flat_name
 from schemas import responses_items as wire
-from schemas.responses_tools import AnyTool, HostedTool
+from schemas.responses_tools import AnyTool
+
+_CIPHERTEXT_START = "gAAAA"
+"""What OpenAI encrypts is a Fernet token."""
 
 
 def text_of(content: wire.Content, separator: str = "\n") -> str:
@@ -42,6 +46,8 @@ class FoldedItems:
     def _add(self, item: wire.Item) -> None:
         if isinstance(item, wire.MessageItem):
             self._add_message(item)
+        elif isinstance(item, wire.AgentMessageItem):
+            self._add_message(wire.MessageItem(role="user", content=self._said_by_agent(item)))
         elif isinstance(item, wire.ReasoningItem):
             if text := self._reasoning_of(item):
                 self._add_to_reply(Reasoning(text), item.id)
@@ -69,6 +75,18 @@ class FoldedItems:
             self._end_reply()
         self._add_to_reply(Text(text), item.id)
 
+    def _said_by_agent(self, item: wire.AgentMessageItem) -> str:
+        """Codex takes for encrypted what a model gave its tool, but only OpenAI encrypts that."""
+        if isinstance(item.content, str):
+            return item.content
+        texts = []
+        for part in item.content:
+            if part.encrypted_content.startswith(_CIPHERTEXT_START):
+                self.ignored.append("input[].content[].encrypted_content")
+            else:
+                texts.append(part.text or part.encrypted_content)
+        return "\n".join(texts)
+
     def _reasoning_of(self, item: wire.ReasoningItem) -> str:
         """Clients change the other forms, so the one that they cannot read comes first."""
         if item.encrypted_content:
@@ -80,13 +98,13 @@ class FoldedItems:
     def _add_tools(self, item: wire.AdditionalToolsItem) -> None:
         self.tools += item.tools
         if item.type == "tool_search_output":
-            names = [tool.name for tool in item.tools if not isinstance(tool, HostedTool)]
-            self._add_result(ToolResult(item.call_id or "", ", ".join(names)))
+            found = ", ".join(Toolbox(item.tools).names)
+            self._add_result(ToolResult(item.call_id or "", found))
 
     def _add_hosted(self, item: wire.HostedItem) -> None:
         call, result, left_out = parts_of_hosted(item)
         if call:
-            self._add_to_reply(call, None)
+            self._add_to_reply(call, item.id)
         if result:
             self._add_result(result)
         if left_out:
@@ -101,10 +119,8 @@ class FoldedItems:
             if self._reply_id not in (None, place.response_id):
                 self._end_reply()
             self._reply_id = place.response_id
-        # Texts of a kind are joined as they are. Our own later ones start with white space.
-        is_later = type(part) in self._kinds_said
-        if is_later and not isinstance(part, ToolCall) and part.text[:1].strip():
-            part = type(part)("\n" + part.text)
+        if type(part) in self._kinds_said and not isinstance(part, ToolCall):
+            part = type(part)(set_off(part.text))
         self._kinds_said.add(type(part))
         self._reply.append(part)
 

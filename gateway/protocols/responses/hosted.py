@@ -1,6 +1,6 @@
-"""Calls to hosted tools, in a history that another server began, as ordinary calls and results.
+"""A history's calls to the tools that OpenAI defines, as ordinary calls and results.
 
-The model cannot call these tools, but it should know what was done and what was found.
+The model cannot call a hosted tool, but it should know what another server did and found with one.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gateway.chat.messages import ToolCall, ToolResult
+from gateway.protocols.responses.built_in import call_of_item
 from gateway.serving.json_text import to_json
 from schemas.responses_items import HostedItem
 
@@ -41,11 +42,13 @@ def parts_of_hosted(item: HostedItem) -> HostedParts:
         return HostedParts(None, None, f"input[type={kind}]")
     outcome = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
     is_answered = kind in _RUN_BY_THE_SERVER
-    call = ToolCall(call_id, kind.removesuffix("_call"), fields)
+    name = kind.removesuffix("_call")
+    call = call_of_item(call_id, name, fields) or ToolCall(call_id, name, fields)
     return HostedParts(call, _result(call_id, outcome) if is_answered else None, left_out)
 
 
 def _result(call_id: str | None, fields: dict[str, Any]) -> ToolResult:
     output = fields.get("output")
     is_only_text = isinstance(output, str) and fields.keys() <= {"output", "status"}
+    is_only_text &= fields.get("status", "completed") == "completed"
     return ToolResult(call_id or "", str(output) if is_only_text else to_json(fields).decode())

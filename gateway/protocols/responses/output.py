@@ -6,8 +6,10 @@ from array import array
 from io import StringIO
 from typing import Any
 
+from gateway.chat.messages import ToolCall
 from gateway.protocols.custom_tools import InputReader
 from gateway.protocols.encoded_reasoning import encode_reasoning
+from gateway.protocols.responses.built_in import item_fields
 from gateway.protocols.responses.ids import Place, item_id
 from gateway.protocols.responses.logprobs import TokenScores
 from gateway.protocols.responses.tools import ClientName
@@ -186,3 +188,27 @@ class CustomCallItem(FunctionCallItem):
     ) -> None:
         super().__init__(place, long_values, call_id, tool)
         self.reader = InputReader()
+
+
+class BuiltInCallItem(FunctionCallItem):
+    """A call whose arguments are an object in its item, so it is sent only once it has ended.
+
+    If its client could not run it, it is a function's call, as far as it was written.
+    """
+
+    _fields: Json | None = None
+
+    def settle(self, *, is_whole: bool) -> bool:
+        """Whether its client can run it."""
+        if is_whole:
+            call = ToolCall(self._call["call_id"], self._call["name"], self.text.getvalue())
+            self._fields = item_fields(call)
+        return self._fields is not None
+
+    def closing(self) -> list[Event]:
+        return OutputItem.closing(self) if self._fields else super().closing()
+
+    def _json(self, has_parts: bool) -> Json:
+        if self._fields:
+            return OutputItem._json(self, has_parts) | self._fields
+        return super()._json(has_parts) | ({} if has_parts else {"arguments": ""})

@@ -7,6 +7,7 @@ On the way out, `encoder.py` makes `output.py`'s items, inside `envelope.py`'s r
 from __future__ import annotations
 
 from gateway.protocols.base import Counting, WireProtocol
+from gateway.protocols.responses.encoder import overflow_events
 from gateway.protocols.responses.errors import error_shape
 from gateway.protocols.responses.request import decode
 from schemas.responses import ResponsesRequest
@@ -17,6 +18,7 @@ PROTOCOL = WireProtocol(
     request_schema=ResponsesRequest,
     decode=decode,
     error_shape=error_shape,
+    refusal_events=overflow_events,
     counting=Counting(
         path="/v1/responses/input_tokens",
         request_schema=ResponsesRequest,

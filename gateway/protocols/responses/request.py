@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from gateway.chat.messages import ChatInput, Message, Text
-from gateway.errors import BadRequestError
+from gateway.errors import OVERFLOW, BadRequestError
 from gateway.generation.options import ANY_JSON_OBJECT, GenerationOptions, schema_grammar
 from gateway.generation.truncation import Truncation
 from gateway.protocols.common import decode_options
-from gateway.protocols.custom_tools import as_sent_back
+from gateway.protocols.histories import check_length, in_call_order
 from gateway.protocols.responses import stored
-from gateway.protocols.responses.encoder import Order, ResponseEncoder, overflow_events
+from gateway.protocols.responses.encoder import Order, ResponseEncoder
 from gateway.protocols.responses.history import FoldedItems
 from gateway.protocols.responses.ids import new_response_id
 from gateway.protocols.responses.tools import Toolbox
@@ -19,13 +19,18 @@ from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.json_text import to_json
 from gateway.serving.keeping import Keeping, Recall, Recalled
 from schemas.base import ignored_fields
-from schemas.messages import MAX_MESSAGES
 from schemas.responses import MAX_LABEL_BYTES, ResponsesRequest
+from schemas.responses_items import MAX_ITEMS
 
 
 def decode(body: ResponsesRequest) -> Recall[ChatTurn]:
     if body.background and not body.store:
         raise BadRequestError("A background response must be stored. Leave store on.", "store")
+    if len(body.input) > MAX_ITEMS:  # Told as an overflow, so that agents shorten their history.
+        message = (
+            f"input exceeds the limit of {MAX_ITEMS} items. Reduce the length of the messages."
+        )
+        raise BadRequestError(message, "input", OVERFLOW)
     return Recall(
         previous=body.previous_response_id or None,
         documents=stored.documents_named_by(body.input),
@@ -39,8 +44,9 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
     items = stored.without_references(body.input, recalled)
     options, folded = _options(body), FoldedItems(items)
     toolbox = Toolbox([*body.tools, *stored.carried_tools(history), *folded.tools])
+    messages = in_call_order(folded.messages, history.messages)
     chat = ChatInput(
-        messages=_with_instructions(body, history.messages + folded.messages),
+        messages=_with_instructions(body, history.messages + messages),
         parallel_calls=body.parallel_tool_calls,
         answer_grammar=options.grammar,
         reasoning_effort=body.reasoning.effort,
@@ -49,21 +55,18 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
     response_id, keep = new_response_id(), None
     if body.store:
         carried = stored.carry_tools(folded.tools)
-        keep = Keeping(
-            id=response_id, messages=folded.messages, carried=carried, referable=["output"]
-        )
-    order, custom_names = Order(response_id, body, items, toolbox, keep), toolbox.custom_names
+        keep = Keeping(id=response_id, messages=messages, carried=carried, referable=["output"])
     hosted = [f"tools[type={kind}]" for kind in toolbox.hosted]
     return ChatTurn(
         toolbox.offer(chat, body.tool_choice),
         options,
         body.stream,
-        partial(ResponseEncoder, order),
-        as_sent_back=partial(as_sent_back, custom_names) if custom_names else None,
+        partial(ResponseEncoder, Order(response_id, body, items, toolbox, keep)),
+        as_sent_back=toolbox.as_sent_back,
         ignored=[*hosted, *folded.ignored, *ignored_fields(body)],
         keep=keep,
         is_background=body.background,
-        refusal_events=partial(overflow_events, order),
+        repeats_logprobs=body.shows_logprobs,
     )
 
 
@@ -77,9 +80,7 @@ def _check_labels(body: ResponsesRequest) -> None:
 def _with_instructions(body: ResponsesRequest, messages: list[Message]) -> list[Message]:
     if not messages:
         raise BadRequestError("input must have at least one message.", "input")
-    if len(messages) > MAX_MESSAGES:
-        message = f"The history has {len(messages)} messages, and may have {MAX_MESSAGES}."
-        raise BadRequestError(message, "input")
+    check_length(messages, "input")
     if body.instructions:
         return [Message("system", (Text(body.instructions),)), *messages]
     return messages

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.chat.messages import ChatInput, NamedTool, Tool
+from gateway.chat.messages import ChatInput, Message, NamedTool, Tool
 from gateway.errors import BadRequestError, quoted
-from gateway.protocols.custom_tools import custom_tool
+from gateway.protocols import custom_tools
 from gateway.protocols.function_tools import function_tool
+from gateway.protocols.responses import built_in
 from schemas import responses_tools as wire
 from schemas.tools import MAX_TOOLS
 
@@ -20,7 +21,7 @@ class ClientName(NamedTuple):
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
+    kind: Literal["function", "custom", "built-in"] = "function"
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -37,8 +38,11 @@ class Toolbox:
         self._tools: dict[str, Tool] = {}
         self._names: dict[str, ClientName] = {}
         for tool in declared:
-            if isinstance(tool, wire.HostedTool):
+            if isinstance(tool, wire.HostedTool) or wire.is_hosted(tool):
                 self.hosted.append(tool.type)
+            elif isinstance(tool, wire.BuiltInTool):
+                self._claim(tool.type, ClientName(tool.type, None, "built-in"))
+                self._tools[tool.type] = built_in.built_in_tool(tool)
             elif isinstance(tool, wire.NamespaceTool):
                 # Functions have no groups, so the first tells what the namespace is for.
                 for position, member in enumerate(tool.tools):
@@ -47,8 +51,18 @@ class Toolbox:
                 self._add(tool, None, "")
 
     @property
-    def custom_names(self) -> frozenset[str]:
-        return frozenset(flat for flat, known in self._names.items() if known.is_custom)
+    def names(self) -> list[str]:
+        """As the model sees them."""
+        return list(self._names)
+
+    def as_sent_back(self, reply: Message) -> Message:
+        """A reply as its client will repeat it. Only of a function does it see all arguments."""
+
+        def named(kind: str) -> set[str]:
+            return {flat for flat, known in self._names.items() if known.kind == kind}
+
+        reply = custom_tools.as_sent_back(named("custom"), reply)
+        return built_in.as_sent_back(named("built-in"), reply)
 
     def client_name(self, flat: str) -> ClientName:
         """For a name that the model wrote, which may be that of no tool."""
@@ -70,13 +84,15 @@ class Toolbox:
             raise BadRequestError(message, "tool_choice")
         return replace(chat, tool_choice=NamedTool(names[0]))
 
-    def _add(self, tool: wire.CallableTool, namespace: str | None, preface: str) -> None:
-        flat = flat_name(tool.name, namespace)
-        known = ClientName(tool.name, namespace, tool.type == "custom")
+    def _claim(self, flat: str, known: ClientName) -> None:
         if self._names.setdefault(flat, known) != known:
             raise BadRequestError(f"Two different tools are both named {quoted(flat)}.", "tools")
         if len(self._names) > MAX_TOOLS:
             raise BadRequestError(f"A request may have at most {MAX_TOOLS} tools in all.", "tools")
+
+    def _add(self, tool: wire.CallableTool, namespace: str | None, preface: str) -> None:
+        flat = flat_name(tool.name, namespace)
+        self._claim(flat, ClientName(tool.name, namespace, tool.type))
         description = tool.description
         if preface:
             description = f"{preface}\n\n{description}" if description else preface
@@ -87,7 +103,7 @@ class Toolbox:
         grammar = (
             (form.syntax, form.definition) if form and form.syntax and form.definition else None
         )
-        self._tools[flat] = custom_tool(flat, description, grammar)
+        self._tools[flat] = custom_tools.custom_tool(flat, description, grammar)
 
     def _limited(self, chat: ChatInput, mode: str, allowed: list[wire.ToolReference]) -> ChatInput:
         distinct = {(tool.type, tool.name, tool.namespace): tool for tool in allowed}.values()
@@ -103,7 +119,7 @@ class Toolbox:
         """Flat names. A hosted tool has none."""
         name, known = reference.name, self._names
         if reference.type not in ("function", "custom", "namespace"):
-            return []
+            return [reference.type] if self.client_name(reference.type).kind == "built-in" else []
         if name is None:
             raise BadRequestError(f"A {reference.type} in tool_choice needs a name.", "tool_choice")
         if reference.type == "namespace":

@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 from jsonschema import Draft202012Validator
 
+from gateway.conversations.conversation import RecordedTurn
 from gateway.engines.base import Delta
+from gateway.errors import UnavailableError
 from harness.scripted import HANG
 from tests.support.memory_engine import BREAK
 from tests.support.responses import checked_events, events_of, respond, text_of
@@ -155,8 +157,35 @@ def test_a_failure_in_a_stream_ends_it_as_failed(gateway, engine, ids):
     assert said(response) == [("message", "Hello", "incomplete")]
 
 
-def test_an_overflow_is_a_failed_response_only_in_a_stream(gateway):
-    body = {"input": "Hello " * 5000}
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_turn_that_cannot_be_stored_fails_with_no_gap(gateway, engine, ids, steps):
+    said = [*ids("Hello"), END_OF_TURN]
+    engine.script = [said] if steps == 1 else [said[:-1], said[-1:]]
+    body = {"input": "Hello", "stream": True}
+    with mock.patch.object(RecordedTurn, "commit", side_effect=UnavailableError("store_down", "")):
+        names = names_of(events_of(gateway.http.post("/conversations/a" + PATH, json=body).content))
+    assert (names[0], names[-1]) == ("created", "failed")
+    assert "output_item.done" not in names
+
+
+def test_the_logprobs_that_a_stream_keeps_count_in_the_budget(new_gateway, ids):
+    gateway = new_gateway()
+    gateway.engines[0].script = [*[ids(" red") * 10] * 20, 2.0, END_OF_TURN]
+    reply = gateway.start(PATH, {"input": "Hello", "stream": True, "top_logprobs": 20})
+    gateway.pass_time(1)
+    assert gateway.parts.budget.held > 200 * 21 * 12
+    gateway.pass_time(2)
+    reply.finish()
+    assert gateway.parts.budget.held == 0
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["Hello " * 5000, [{"role": "user"}] * 2049, [{"type": "reasoning"}] * 8193],
+    ids=["tokens", "messages", "items"],
+)
+def test_an_overflow_is_a_failed_response_only_in_a_stream(gateway, given):
+    body = {"input": given}
     error = refusal(gateway.http.post(PATH, json=body))
     assert (error.code, error.param) == ("context_length_exceeded", "input")
     reply = gateway.http.post(PATH, json=body | {"stream": True})
@@ -175,8 +204,9 @@ def test_an_overflow_is_a_failed_response_only_in_a_stream(gateway):
         (call("add", "{}"), {"in_progress"}),
     ],
 )
-def test_a_stream_that_waits_gets_events(gateway, engine, ids, before, names):
-    engine.script = [*ids(before), 50.0, *ids(" world"), END_OF_TURN]
+def test_a_stream_that_waits_gets_events(new_gateway, ids, before, names):
+    gateway = new_gateway()  # Time that other tests skipped would count as silence.
+    gateway.engines[0].script = [*ids(before), 50.0, *ids(" world"), END_OF_TURN]
     reply = gateway.start(PATH, {"input": "Hello", "tools": [ADD], "stream": True})
     gateway.pass_time(1)
     sent = len(reply.body)

@@ -1,6 +1,7 @@
 """What `/v1/responses` makes of a request: its prompt, its sampling and its refusals."""
 
 import json
+import re
 
 import pytest
 
@@ -103,6 +104,37 @@ def test_texts_around_a_call_stay_apart():
     _, message = chat_of(input=[USER, reply("a"), call, reply("b"), call, reply(" c")]).messages
     assert message.text == "a\nb c"
     assert message.tool_calls == [ToolCall(None, "math__add", "{}")] * 2
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls(gateway, engine, toy, ids):
+    engine.script = [*ids(CALL * 2), END_OF_TURN]
+    first = respond(gateway, input=[USER], tools=[ADD])
+    results = [
+        {"type": "function_call_output", "call_id": call["call_id"], "output": text}
+        for call, text in zip(first["output"], ("red", "green"), strict=True)
+    ][::-1]
+    for body in (
+        {"input": [USER, *first["output"], *results]},
+        {"input": results, "previous_response_id": first["id"]},
+    ):
+        later = respond(gateway, tools=[ADD], **body)
+        assert re.findall(">(red|green)<", toy.decode(engine.last.prompt)) == ["red", "green"]
+    respond(
+        gateway, input=[USER], previous_response_id=later["id"]
+    )  # Rendered anew, for its tools.
+    assert re.findall(">(red|green)<", toy.decode(engine.last.prompt)) == ["red", "green"]
+
+
+def test_an_agents_message_is_a_users(gateway, engine):
+    def sent(payload):
+        hidden = {"type": "encrypted_content", "encrypted_content": payload}
+        content = [*parts("input_text", "Task:"), hidden]
+        return [{"type": "agent_message", "author": "a", "recipient": "b", "content": content}]
+
+    assert chat_of(input=sent("Count.")) == chat_of(input="Task:\nCount.")
+    assert chat_of(input=sent("gAAAAAB")) == chat_of(input="Task:")
+    assert ignored(gateway, engine, input=sent("Count.")) is None
+    assert ignored(gateway, engine, input=sent("gAAAAAB")) == "input[].content[].encrypted_content"
 
 
 def test_the_items_of_two_responses_are_two_messages(gateway, engine, ids):
@@ -222,7 +254,6 @@ def test_counting(gateway, engine, sdk):
         ({"input": [1]}, "input[0]", "an item"),
         ({"input": [{"type": ["message"]}]}, "input[0].type", "string"),
         ({"input": [{"content": "a"}]}, "input[0].role", "required"),
-        ({"input": [USER] * 2049}, "input", "2048"),
         ({"input": [USER | {"content": [IMAGE]}]}, "input[0].content[0]", "images"),
         (
             {"input": [{"type": "function_call_output", "output": [{"type": "input_file"}]}]},
@@ -286,15 +317,19 @@ def test_a_conversation_extends_its_ids(gateway, engine, ids, stream, kept):
     assert engine.last.prompt[: len(so_far)] == so_far
 
 
-def test_a_conversation_changes_protocol(gateway, engine, ids):
-    name = "/conversations/changes-protocol"
-    chat = {"tools": [{"type": "function", "function": FUNCTION}], "messages": [USER]}
+@pytest.mark.parametrize("strict", [None, False])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_conversation_changes_protocol(gateway, engine, ids, strict, first):
+    name, history = f"/conversations/changes-protocol-{strict}-{first}", [USER]
+    tools = [{"type": "function", "function": FUNCTION | {"strict": strict}}]
     engine.script = [*ids("<think>one</think>two"), END_OF_TURN]
-    gateway.http.post(name + "/v1/chat/completions", json=chat)
-    history = [USER, reply("two"), USER]
-    respond(gateway, name + PATH, input=history, tools=[ADD | {"strict": False}])
-    chat["messages"] = [*history, reply("two"), USER]
-    gateway.http.post(name + "/v1/chat/completions", json=chat)
+    for turn in range(3):
+        if turn % 2 == first:
+            body = {"tools": tools, "messages": history}
+            gateway.http.post(name + "/v1/chat/completions", json=body)
+        else:
+            respond(gateway, name + PATH, input=history, tools=[ADD | {"strict": False}])
+        history += [reply("two"), USER]
     for earlier, later in zip(engine.requests, engine.requests[1:], strict=False):
         so_far = earlier.prompt + engine.script
         assert later.prompt[: len(so_far)] == so_far
