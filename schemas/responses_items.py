@@ -13,6 +13,10 @@ from schemas.tools import Arguments
 MAX_ITEMS = 8192
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
+_NO_IMAGES = (
+    "The image data you provided does not represent a valid image here, as images are not supported"
+)
+"""Codex looks for the start of this. It then takes the image out of a tool's output."""
 _REFUSED_ITEMS = {
     "compaction": "Only OpenAI can read a compaction. Send the items that it stands for",
     "compaction_trigger": "tokenwire does not compact a history",
@@ -34,6 +38,8 @@ class TextPart(LenientSchema):
             return value
         if kind == "refusal":
             return {"text": value.get("refusal")}
+        if kind == "input_image":
+            raise ValueError(_NO_IMAGES)
         raise ValueError("Only text is supported, not images, audio or files")
 
 

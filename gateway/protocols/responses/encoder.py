@@ -12,19 +12,18 @@ from typing import Any
 
 from gateway.chat.events import PartDelta, PartEvent, PartStart
 from gateway.chat.messages import Message
-from gateway.engines.base import Sampling
-from gateway.errors import OVERFLOW, ApiError
+from gateway.errors import ApiError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.responses import output
 from gateway.protocols.responses.envelope import Envelope, Json
-from gateway.protocols.responses.ids import Place, new_response_id
+from gateway.protocols.responses.events import DONE, encode_event
+from gateway.protocols.responses.ids import Place
 from gateway.protocols.responses.logprobs import TokenScores
 from gateway.protocols.responses.output import Event, OutputItem
 from gateway.protocols.responses.stored import listed_input
 from gateway.protocols.responses.tools import Toolbox
 from gateway.protocols.stored_responses import INPUT, OUTPUT, RESPONSE
 from gateway.serving.encoding import ReplyContext
-from gateway.serving.json_text import to_json
 from gateway.serving.keeping import Keeping
 from gateway.serving.long_values import LongValues
 from gateway.serving.open_part import NUMBER_GAP, TEXT_GAP, OpenPart
@@ -33,8 +32,6 @@ from schemas.responses_items import Item
 
 _VALUES_PER_ITEM = 64
 _WHOLE_ENDINGS = ("stop", "tool_calls")
-_DONE = b"data: [DONE]\n\n"
-"""The Open Responses specification requires it, and OpenAI's clients take it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,25 +44,6 @@ class Order:
     """The body's input, with what its references stand for."""
     toolbox: Toolbox
     keep: Keeping | None
-
-
-def encode_event(event: Event, number: Any) -> bytes:
-    kind = f"response.{event[0]}"
-    data = to_json({"type": kind, "sequence_number": number} | event[1])
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
-
-
-def overflow_events(body: ResponsesRequest, error: ApiError) -> bytes:
-    """The whole stream for an input that does not fit. Codex compacts on this, and not on a 400."""
-    if error.code != OVERFLOW or not body.stream or body.background:
-        return b""
-    body = body.model_copy(update={"instructions": None, "tools": []})  # They may be huge.
-    envelope = Envelope(body, new_response_id(), body.model or "", Sampling(max_tokens=0))
-    events: list[bytes] = []
-    for name, status in ("created", "in_progress"), ("in_progress",) * 2, ("failed",) * 2:
-        response: Json = envelope.json(status, {}, error, is_stored=False) | {"output": []}
-        events.append(encode_event((name, {"response": response}), len(events)))
-    return b"".join(events) + _DONE
 
 
 class ResponseEncoder:
@@ -139,7 +117,7 @@ class ResponseEncoder:
             if self._open is not None:
                 self._open.status = "incomplete"
         name = "incomplete" if self._status == "cancelled" else self._status  # It has no event.
-        return self._encode([*events, (name, {"response": self.response(usage)})]) + _DONE
+        return self._encode([*events, (name, {"response": self.response(usage)})]) + DONE
 
     def gather(self, update: Update, events: list[PartEvent]) -> None:
         if self._token_ids is not None:

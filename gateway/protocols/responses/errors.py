@@ -22,12 +22,20 @@ def error_shape(error: ApiError) -> dict[str, Any]:
     # An error about a field that the client did send under such a name starts with that name.
     if error.param in _FIELD_NAMES and not error.message.startswith(f"{error.param}: "):
         body["error"]["param"] = _FIELD_NAMES[error.param]
+    body["error"]["message"] = error.message.replace(" response_format ", " text.format ")
+    if is_overflow(error):
+        body["error"]["code"] = OVERFLOW
     return body
+
+
+def is_overflow(error: ApiError) -> bool:
+    """Whether agents should shorten their history. A long one also has many JSON values."""
+    return error.code in (OVERFLOW, "too_many_values")
 
 
 def failure_of(error: ApiError) -> dict[str, str]:
     """A response's `error`. Clients know only a few codes, and decide by them whether to retry."""
-    if error.code == OVERFLOW:
+    if is_overflow(error):
         code = OVERFLOW
     elif error.status == 429:
         code = "rate_limit_exceeded"

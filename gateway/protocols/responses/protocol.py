@@ -7,8 +7,8 @@ On the way out, `encoder.py` makes `output.py`'s items, inside `envelope.py`'s r
 from __future__ import annotations
 
 from gateway.protocols.base import Counting, WireProtocol
-from gateway.protocols.responses.encoder import overflow_events
 from gateway.protocols.responses.errors import error_shape
+from gateway.protocols.responses.events import overflow_events
 from gateway.protocols.responses.request import decode
 from schemas.responses import ResponsesRequest
 from schemas.responses_reply import InputTokenCount, Response

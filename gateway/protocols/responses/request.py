@@ -51,6 +51,7 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
         answer_grammar=options.grammar,
         reasoning_effort=body.reasoning.effort,
         variables=body.chat_template_kwargs,
+        pins_system_messages=True,
     )
     response_id, keep = new_response_id(), None
     if body.store:

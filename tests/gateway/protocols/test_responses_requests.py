@@ -4,9 +4,11 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
-from gateway.chat.messages import NamedTool, Reasoning, Text, ToolCall
+from gateway.chat.messages import NamedTool, Reasoning, Text, ToolCall, grammar_while_thinking
 from gateway.protocols.encoded_reasoning import encode_reasoning
+from gateway.protocols.responses.errors import error_shape
 from gateway.protocols.responses.request import decode
 from gateway.serving.keeping import Recalled
 from schemas.responses import ResponsesRequest
@@ -73,12 +75,13 @@ def test_items_are_the_same_chat_as_messages():
     ]
     custom = {"name": "run", "format": {"type": "grammar", "grammar": GRAMMAR}}
     tools = [{"type": "function", "function": FUNCTION}, {"type": "custom", "custom": custom}]
+    as_chat = chat_input(messages=messages, tools=tools, reasoning_effort="low")
     assert chat_of(
         input=items,
         instructions="Be brief.",
         tools=[ADD | {"strict": False}, RUN],
         reasoning={"effort": "low"},
-    ) == chat_input(messages=messages, tools=tools, reasoning_effort="low")
+    ) == replace(as_chat, pins_system_messages=True)
 
 
 @pytest.mark.parametrize(
@@ -240,6 +243,17 @@ def test_a_typed_answer_has_the_grammar_of_chat(gateway, engine, schema):
     assert ours == of_chat is not None
 
 
+def test_a_history_with_too_many_values_is_an_overflow(gateway):
+    body = {"input": [USER | {"content": parts("input_text", "a") * 30_000}]}
+    assert refusal(gateway.http.post(PATH, json=body)).code == "context_length_exceeded"
+
+
+def test_an_error_from_below_has_this_apis_field_names():
+    error = error_shape(grammar_while_thinking())["error"]
+    assert error["param"] == "text.format"
+    assert error["message"].startswith("A text.format or forced")
+
+
 def test_counting(gateway, engine, sdk):
     body = {"model": "toy", "input": "Hello", "instructions": "Be brief.", "tools": [ADD]}
     respond(gateway, **body, max_output_tokens=1)
@@ -254,7 +268,7 @@ def test_counting(gateway, engine, sdk):
         ({"input": [1]}, "input[0]", "an item"),
         ({"input": [{"type": ["message"]}]}, "input[0].type", "string"),
         ({"input": [{"content": "a"}]}, "input[0].role", "required"),
-        ({"input": [USER | {"content": [IMAGE]}]}, "input[0].content[0]", "images"),
+        ({"input": [USER | {"content": [IMAGE]}]}, "input[0].content[0]", "a valid image"),
         (
             {"input": [{"type": "function_call_output", "output": [{"type": "input_file"}]}]},
             "input[0].output[0]",
