@@ -51,8 +51,8 @@ def make_app(
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
-    for router in routers:
-        app.include_router(router)
+    # `include_router` would build every route again, on the loop, in the first request to pass it.
+    app.router.routes += [route for router in routers for route in router.routes]
     app.add_middleware(DirectDispatch, routers=routers)
     app.add_middleware(guard)
     if origins:

@@ -1,7 +1,8 @@
 import pytest
-from fastapi import Depends, Request
+from fastapi import Depends, Request, routing
 
 from gateway.http.route import new_router
+from tests.support.memory_gateway import MemoryGateway
 
 
 async def plain(request: Request): ...
@@ -25,3 +26,11 @@ async def with_dependency(request: Request, value: None = Depends(plain)): ...
 def test_what_a_route_would_ignore_is_refused_as_it_is_defined(path, endpoint, options, words):
     with pytest.raises(TypeError, match=words):
         new_router().add_api_route(path, endpoint, **options)
+
+
+def test_no_request_has_to_build_a_route(toy, monkeypatch):
+    """That would hold the event loop, for longer with each route that we add."""
+    with MemoryGateway(toy) as gateway:
+        monkeypatch.delattr(routing, "get_dependant")
+        for path in ("/v1/responses/resp_a", "/conversations/a", "/nothing"):
+            assert gateway.http.get(path).status_code == 404
