@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gateway.conversations.leases import LEASE_SECONDS, Leases, LeaseState
-from gateway.conversations.redis_link import PREFIX, RedisLink, as_api_errors
+from gateway.conversations.redis_link import PREFIX, RedisLink
 
 _NAMES_PER_CALL = 512
 # After a first write that it cannot refuse, even a full Redis takes a script's others.
@@ -27,32 +27,32 @@ class RedisLeases(Leases):
     """`Leases` that all replicas of one Redis see."""
 
     def __init__(self, link: RedisLink) -> None:
-        self._redis = link.redis
+        self._link = link
         self._set = link.redis.register_script(_SET)
         self._renew = link.redis.register_script(_RENEW)
 
     async def take(self, name: str) -> None:
-        with as_api_errors():
+        with self._link.calling():
             await self._set([_key(name)], ["held", "EX", LEASE_SECONDS])
 
     async def renew(self, names: Sequence[str]) -> list[LeaseState]:
         states = []
-        with as_api_errors():
+        with self._link.calling():
             for start in range(0, len(names), _NAMES_PER_CALL):
                 keys = [*map(_key, names[start : start + _NAMES_PER_CALL])]
                 states += await self._renew(keys, [LEASE_SECONDS])
         return [state.decode() for state in states]
 
     async def release(self, name: str) -> None:
-        with as_api_errors():
-            await self._redis.delete(_key(name))
+        with self._link.calling():
+            await self._link.redis.delete(_key(name))
 
     async def is_held(self, name: str) -> bool:
-        with as_api_errors():
-            return bool(await self._redis.exists(_key(name)))
+        with self._link.calling():
+            return bool(await self._link.redis.exists(_key(name)))
 
     async def cancel(self, name: str) -> None:
-        with as_api_errors():
+        with self._link.calling():
             await self._set([_key(name)], ["cancelled", "XX", "KEEPTTL"])
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 from redis import exceptions
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 PREFIX = "tokenwire:conversation:"
 _ANSWER_SECONDS = 3
 """Seconds that we wait for an answer."""
+_HUNG_SECONDS = 0.5
+"""A failure after this much silence is a timeout, and not a refusal."""
 # After these the connection is closed, and the call is made once more on a new one. A restart
 # gives the first. A failover behind one address leaves our connections with a replica.
 _STALE = (exceptions.ConnectionError, exceptions.ReadOnlyError, exceptions.MasterDownError)
@@ -35,7 +39,7 @@ class RedisFullError(UnavailableError):
 
 
 class RedisLink:
-    """One pool of connections. Make each call to `redis` inside `as_api_errors`."""
+    """One pool of connections. Make each call to `redis` inside `calling`."""
 
     def __init__(self, url: str) -> None:
         pool = BlockingConnectionPool.from_url(
@@ -47,27 +51,55 @@ class RedisLink:
             retry=Retry(NoBackoff(), 1, _STALE),
         )
         self.redis: Any = Redis.from_pool(pool)
+        self.is_hung = False
+        """The last call was slow to fail. Work that can do without Redis should not wait for it."""
+        self._answered = 0.0
+        self._probing: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Turns Redis's errors into the API's, and notes whether it hangs."""
+        started = monotonic()
+        try:
+            yield
+        except (exceptions.RedisError, OSError) as error:
+            silence = monotonic() - max(started, self._answered)
+            self.is_hung = silence > _HUNG_SECONDS and not isinstance(
+                error, exceptions.ResponseError
+            )
+            if self.is_hung and (self._probing is None or self._probing.done()):
+                self._probing = asyncio.create_task(self._probe())
+            raise _api_error(error) from None
+        self.is_hung, self._answered = False, monotonic()
 
     async def memory(self) -> tuple[int, int]:
         """What Redis uses, and what it may use. Managed ones often deny or remove `INFO`."""
-        with as_api_errors():
+        with self.calling():
             try:
                 memory = await self.redis.info("memory")
             except exceptions.ResponseError:
                 memory = {}
         return memory.get("used_memory", 0), memory.get("maxmemory", 0)
 
+    async def close(self) -> None:
+        if self._probing:
+            self._probing.cancel()
+            await asyncio.wait([self._probing])
+        await self.redis.aclose()
 
-@contextmanager
-def as_api_errors() -> Iterator[None]:
-    try:
-        yield
-    except exceptions.OutOfMemoryError:
-        raise RedisFullError from None
-    except (exceptions.RedisError, OSError) as error:
-        if isinstance(error, _CLUSTER) and not isinstance(error, _STALE):
-            message = "--store names a Redis in cluster mode, which is not supported."
-            log.error("%s Use one with cluster mode off.", message)
-            raise UnavailableError("store_unsupported", message) from None
-        log.warning("The conversation store failed: %s", error)
-        raise StoreDownError from None
+    async def _probe(self) -> None:
+        """One call always waits, so that we hear at once when Redis is back."""
+        while self.is_hung:
+            with suppress(UnavailableError), self.calling():
+                await self.redis.ping()
+
+
+def _api_error(error: Exception) -> UnavailableError:
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return RedisFullError()
+    if isinstance(error, _CLUSTER) and not isinstance(error, _STALE):
+        message = "--store names a Redis in cluster mode, which is not supported."
+        log.error("%s Use one with cluster mode off.", message)
+        return UnavailableError("store_unsupported", message)
+    log.warning("The conversation store failed: %s", error)
+    return StoreDownError()

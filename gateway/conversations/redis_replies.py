@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gateway.caller import Hold
-from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink, as_api_errors
+from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink
 from gateway.conversations.reply_stores import MAX_CHAIN, Fields, cost_of, room_for_replies
-from gateway.conversations.stores import StoreLimits
+from gateway.conversations.stores import StoreDownError, StoreLimits
 from gateway.pacing import take_turn
 
 T = TypeVar("T")
@@ -32,6 +32,8 @@ class RedisReplies:
         self._outcomes = outcomes
 
     async def put(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
+        if self._link.is_hung:  # Storing is the default, so every reply would wait for it.
+            raise StoreDownError
         used, maxmemory = await self._link.memory()
         capacity, cost = maxmemory or self._limits.capacity, cost_of(fields)
         most = room_for_replies(capacity, capacity)
@@ -91,7 +93,7 @@ class RedisReplies:
     async def _run(self, operation: str, owner: str, *arguments: str | bytes | int) -> Any:
         # A cluster refuses these two keys together, which tells it from a single Redis.
         keys = [f"{PREFIX}reply-owners", f"{PREFIX}reply-clock"]
-        with as_api_errors():
+        with self._link.calling():
             return await self._script(
                 keys, [operation, PREFIX, self._limits.lifetime, owner, *arguments]
             )

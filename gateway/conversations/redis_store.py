@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.caller import Hold
 from gateway.conversations.redis_leases import RedisLeases
-from gateway.conversations.redis_link import PREFIX, RedisLink, as_api_errors
+from gateway.conversations.redis_link import PREFIX, RedisLink
 from gateway.conversations.redis_replies import RedisReplies
 from gateway.conversations.stores import (
     MAX_RECORDS,
@@ -102,7 +102,7 @@ class RedisStore:
         return await self._write(name, "delete") == "ok"
 
     async def close(self) -> None:
-        await self.link.redis.aclose()
+        await self.link.close()
 
     async def _share(self) -> int:
         """The bytes that one key may keep, or 0 if it is the only key."""
@@ -127,7 +127,7 @@ class RedisStore:
     ) -> tuple[str, list[bytes]]:
         owner = owner_of(name)
         keys = [PREFIX + name, f"{PREFIX}costs:{owner}", f"{PREFIX}expiries:{owner}"]
-        with as_api_errors():
+        with self.link.calling():
             now, outcome, *page = await self._script(
                 keys, [operation, self._limits.lifetime, *arguments]
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from gateway.conversations import memory_replies
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.stores import Seen, StoreLimits
 from gateway.errors import ApiError
-from harness.servers import redis_server
+from harness.servers import eventually, redis_server
 
 CAPACITY = 2_000_000
 SIZE = 49_000
@@ -235,3 +236,17 @@ def test_a_newer_format_is_refused(rig):
     rig.run(rig.store.replies.put("ann", "a", "", {"version": b"2", "document:text": b"1"}))
     with pytest.raises(ApiError, match="newer"):
         rig.served(["a"])
+
+
+@pytest.mark.parametrize("new_rig", [pytest.param("redis", marks=pytest.mark.tools)], indirect=True)
+def test_a_store_that_hangs_is_waited_for_only_once(rig, server):
+    server.signal_all(signal.SIGSTOP)
+    try:
+        assert not rig.keep("first")
+        with pytest.raises(StopIteration):  # It ends without ever waiting.
+            rig.replies.keep("ann", "second", "", {}).send(None)
+    finally:
+        server.signal_all(signal.SIGCONT)
+    eventually(lambda: rig.keep("third"))
+    assert rig.replies.outcomes["failed"] >= 2
+    assert rig.stored(["first", "second", "third"]) == ["third"]
