@@ -26,10 +26,11 @@ from gateway.conversations.reply_fields import (
 )
 from gateway.conversations.reply_stores import Fields
 from gateway.conversations.stores import Seen
-from gateway.conversations.turns import Tree
+from gateway.conversations.turns import Tree, turn_of
 from gateway.errors import BadRequestError
 from gateway.threads import run_sized
 
+_NOT_THE_LAST = "the previous reply was truncated, or had another model, instructions or tools"
 _SAMPLE = [Message("system", (Text("a"),)), Message("user", (Text("b"),))]
 
 
@@ -56,8 +57,11 @@ class Chain:
         turn = await run_sized(
             size, lambda: open_turn(Tree(records), dialect, chat, adapter, _top_of(chat, dialect))
         )
-        if self._earlier.is_followed and not turn.branched_because:
-            turn.branched_because = ALREADY_ANSWERED
+        if self.has_earlier and not turn.branched_because:
+            if turn.parent is None or turn.parent != self._last_turn_id():
+                turn.branched_because = _NOT_THE_LAST
+            elif self._earlier.is_followed:
+                turn.branched_because = ALREADY_ANSWERED
         return turn
 
     async def next_prompt(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> Prompt:
@@ -104,6 +108,11 @@ class Chain:
         return self.has_store and await self._conversations.replies.keep(
             owner, reply_id, parent, fields, referable
         )
+
+    def _last_turn_id(self) -> str | None:
+        """That of the reply which the request names, if it has ids for this model."""
+        records = records_of(self._earlier.replies[-1:], self._model_root)
+        return turn_of(records[0]).id if records else None
 
 
 def _top_of(chat: ChatInput, dialect: Dialect) -> ChatInput:

@@ -37,6 +37,7 @@ _ID = re.compile(r"[\w.-]{1,256}", re.ASCII)
 _EXCERPT = "+excerpt"
 """Ends the id of a reply's excerpt. No client can name that."""
 _EXCERPT_RATIO = 6
+_FOLLOWERS_LOOKED_AT = 16
 _MOST_READ_BYTES = 4 * MAX_REPLY_BYTES
 
 
@@ -47,7 +48,7 @@ class Earlier:
     last_id: str = ""
     replies: Sequence[Fields] = ()
     is_followed: bool = False
-    """Another reply already goes on from the last."""
+    """Another reply already goes on from the last, and has a record: it did not fail."""
 
 
 class Replies:
@@ -97,7 +98,9 @@ class Replies:
         if MESSAGES not in replies[-1]:
             message = f"{reply_id} has not finished, or it failed. No turn can follow it."
             raise BadRequestError(message, code="previous_response_unfinished")
-        return Earlier(reply_id, replies, bool(await self._store.after(owner, reply_id, 1)))
+        later = await self._store.after(owner, reply_id, _FOLLOWERS_LOOKED_AT)
+        is_followed = any(MODEL in each for each in await self._read(owner, later, [MODEL], hold))
+        return Earlier(reply_id, replies, is_followed)
 
     async def documents(
         self, owner: str, wanted: Collection[tuple[str, str]], hold: Hold

@@ -63,8 +63,8 @@ class _Versioned(msgspec.Struct):
 
 
 _decode_version = msgspec.msgpack.Decoder(_Versioned).decode
-_decode_turn = msgspec.msgpack.Decoder(Turn).decode
 _decode_ids = msgspec.msgpack.Decoder(Ids).decode
+turn_of = msgspec.msgpack.Decoder(Turn).decode
 
 
 def new_turn_id() -> str:
@@ -108,7 +108,7 @@ class Tree:
         for record in records:
             if _decode_version(record).version > _NEWEST_VERSION:
                 raise ApiError(409, "newer_format", "A newer tokenwire stored this conversation.")
-            turn = _decode_turn(record)
+            turn = turn_of(record)
             if turn.withdraws:
                 cancelled.add(turn.withdraws)
             # Earlier releases also stored a turn whose parent had been deleted.

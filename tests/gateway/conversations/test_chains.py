@@ -119,6 +119,13 @@ def test_other_instructions_start_a_branch_with_all_of_the_history(client, engin
     assert (client.turns, client.shape(last)) == (["started", "branched", "extended"], [1, 2])
 
 
+@pytest.mark.parametrize("setup", [{"instructions": "one"}, {"tools": TOOLS}])
+def test_a_turn_that_does_not_extend_the_previous_ids_says_so(client, setup):
+    without = client.say("down", client.say("up", **setup))
+    client.say("green", client.say("red", without, **setup), **setup)
+    assert client.turns == ["started", "branched", "branched", "extended"]
+
+
 @pytest.mark.parametrize(
     ("top", "outcome"), [("", "extended"), ("{{ reasoning_effort }}", "branched")]
 )
@@ -135,7 +142,7 @@ def test_another_model_gets_the_history_and_none_of_the_ids(gateway, client, toy
     (other,) = gateway.add_model("other", toy).ready
     other.script = spelled
     client.say("down", client.say("up"), model="other")
-    assert words(toy, other) == TWO_TURNS
+    assert (words(toy, other), client.turns[-1]) == (TWO_TURNS, "branched")
 
 
 def test_counting_gives_the_length_of_the_extended_prompt(client, engine):
@@ -268,10 +275,15 @@ def test_a_response_is_stored_before_its_stream_says_that_it_finished(gateway, c
     assert (seen, b"response.completed" in reply.finish().content) == ([False], True)
 
 
-def test_a_failed_turn_is_no_part_of_a_chain(client, engine, spelled):
+@pytest.mark.parametrize("background", [False, True])
+def test_a_failed_turn_is_no_part_of_a_chain(client, engine, spelled, background):
     first = client.say("up")
     engine.script = [5, BREAK]
-    refusal(client.post("down", first), 502)
+    failed = client.post("down", first, background=background)
+    if background:
+        assert client.request("GET", failed.json()).json()["status"] == "failed"
+    else:
+        refusal(failed, 502)
     engine.script = spelled
     client.say("down", first)
     assert (client.turns[-1], client.shape(first)) == ("extended", [2])
