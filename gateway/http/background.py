@@ -16,7 +16,7 @@ from gateway.conversations.leases import LEASE_SECONDS
 from gateway.errors import ApiError, BadRequestError, UnavailableError, disconnected
 from gateway.generation.job import Usage
 from gateway.http.exchange import Exchange
-from gateway.http.peers import ask_holder
+from gateway.http.peers import ask_holder, delete_at_holder
 from gateway.http.send_json import send_json
 from gateway.http.sinks.background_reply import BackgroundReply
 from gateway.http.sinks.resumable import ResumableStreams
@@ -88,10 +88,12 @@ class BackgroundResponses:
             await asyncio.sleep(_ASKING_SECONDS)
 
     async def forget(self, stream_id: str) -> None:
-        """Stop it. Events on another replica expire there, and nobody can reach them meanwhile."""
+        """Stop it, and drop its events. On a replica that cannot be told, they expire unread."""
         await self.cancel(stream_id)
         if stream := self._streams.streams.get(stream_id):
             stream.discard(cancelled())
+        elif self._peers and not stream_id.startswith(self._streams.tag):
+            await delete_at_holder(self._peers, stream_id)
 
     async def stream(
         self, exchange: Exchange, response_id: str, stream_id: str, skipped: int
@@ -137,7 +139,7 @@ class BackgroundResponses:
             reply.error = reply.error or await self._commit(reply, answer, kept, usage)
             ending = answer.encoder.ending(usage, reply.error)
             if reply.error:
-                await kept.keep_unfinished(usage)
+                await self._keep_unfinished(reply, kept, usage)
             await reply.keep_ending(ending)
             with suppress(UnavailableError):  # Then it lapses.
                 await self._leases.release(reply.id)
@@ -150,7 +152,13 @@ class BackgroundResponses:
         with suppress(ApiError):
             found = await self._replies.documents(reply.owner, [(kept.id, STREAM)], lambda _: None)
             if not found and reply.is_generating:
-                await kept.keep_unfinished({})
+                await self._keep_unfinished(reply, kept, {})
+
+    async def _keep_unfinished(self, reply: BackgroundReply, kept: KeptTurn, usage: Usage) -> None:
+        """Not without its lease, as another replica may then have deleted it."""
+        with suppress(UnavailableError):
+            if await self._renew(reply):
+                await kept.keep_unfinished(usage)
 
     async def _commit(
         self, reply: BackgroundReply, answer: Answer, kept: KeptTurn, usage: Usage
@@ -172,9 +180,12 @@ class BackgroundResponses:
         deadline = monotonic() + LEASE_SECONDS
         while monotonic() < deadline:
             with suppress(UnavailableError):
-                return await self._leases.renew([reply.id]) != ["lapsed"]
+                return await self._renew(reply)
             await asyncio.sleep(_RENEWAL_SECONDS)
         return False
+
+    async def _renew(self, reply: BackgroundReply) -> bool:
+        return await self._leases.renew([reply.id]) != ["lapsed"]
 
     async def _renew_leases(self) -> None:
         while self._running:

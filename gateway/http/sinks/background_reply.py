@@ -38,8 +38,6 @@ class BackgroundReply(KeptStream):
         """Set once its end is stored and its last event is kept."""
         self._answer = answer
         self._waiting: deque[bytes] = deque()
-        self._last_output = b""
-        """Clients act on a finished item, so the last one waits for the store."""
         self._has_news = asyncio.Event()
 
     async def start(self) -> None:
@@ -66,14 +64,14 @@ class BackgroundReply(KeptStream):
         return self.is_generating
 
     async def keep_ending(self, ending: bytes) -> None:
-        self._waiting += (self._last_output + ending).split(_EVENT_END)[:-1]
+        self._waiting += ending.split(_EVENT_END)[:-1]
         await self._keep_waiting_events()
+        self.unnumbered = 1  # An ending closes with [DONE].
 
     def settle(self) -> None:
         """Let its readers finish. From here on it holds nothing but its events."""
         self.stop(internal_error())
         self._generation.dispose()
-        self._last_output = b""
         del self._answer
         self.has_ended = self.may_expire = True
         self.keeper.mark_delivered(self)
@@ -85,11 +83,8 @@ class BackgroundReply(KeptStream):
         raise error
 
     def update(self, update: Update) -> None:
-        events = self._answer.encoder.event(update)
-        if update.finish_reason:
-            self._last_output = events
-        else:
-            self._add(events)
+        """The encoder leaves the last item's end to `ending`, which waits for the store."""
+        self._add(self._answer.encoder.event(update))
 
     def close(self, error: ApiError | None) -> None:
         self.is_generating, self.error = False, error

@@ -57,6 +57,8 @@ class KeptStream:
         self.unread_for = 0.0
         self.has_ended = False
         """Its last event has been added, or is about to be."""
+        self.unnumbered = 0
+        """How many of its last events have no number, so that no reader can start after them."""
         self.error: ApiError | None = None
         self.keeper = keeper
         self._generation = generation
@@ -67,7 +69,7 @@ class KeptStream:
 
     async def read(self, exchange: Exchange, after: int, headers: Mapping[str, str]) -> None:
         """Send all but the first `after` events, and return when the last has gone."""
-        if after > self.events.count:
+        if after > self.events.count - self.unnumbered:
             raise BadRequestError(*self.past_the_end)
         if after < self.events.dropped:
             raise self.gone()

@@ -104,7 +104,7 @@ def test_a_stream_resumes_after_any_event(gateway, engine, sdk, hold):
     for last in range(-1, len(events)):
         again = streamed(gateway, response.id, starting_after=last)
         assert (again.status_code, again.content) == (200, b"\n\n".join(blocks[last + 1 :]))
-    for wrong in (len(events) + 1, -2, "x", "9" * 5000):  # [DONE] takes a place too.
+    for wrong in (len(events), -2, "x", "9" * 5000):
         assert (
             refusal(streamed(gateway, response.id, starting_after=wrong)).param == "starting_after"
         )
@@ -245,6 +245,9 @@ def test_any_replica_serves_it(new_engine, new_gateway, connect, hold, store, ha
         released.set()
         assert ended(there, finished).output_text == "one two"
     assert "Traceback" not in holder.log + second.log
+    if has_peers:  # The deleted one's events have left the holder's memory.
+        (line,) = eventually(lambda: [x for x in log_lines(holder) if x["method"] == "DELETE"])
+        assert (line["route"], line["status"]) == ("/v1/streams/{stream_id}", 204)
 
 
 @pytest.mark.tools
@@ -254,11 +257,12 @@ def test_a_replica_that_stops_fails_its_responses(new_engine, new_gateway, conne
     holder, other = (new_gateway([engine], "--store", url, "--drain-timeout", "0") for _ in "ab")
     here, there, client = connect(holder), connect(other), stack.enter_context(redis.from_url(url))
 
-    lost, _ = start_and_drop(here)
+    lost, deleted = (start_and_drop(here)[0] for _ in range(2))
     holder.signal_all(signal.SIGSTOP)
-    (lease,) = client.keys("*:lease:*")
-    assert 0 < client.ttl(lease) <= 15
-    client.pexpire(lease, 1)
+    for lease in client.keys("*:lease:*"):
+        assert 0 < client.ttl(lease) <= 15
+        client.pexpire(lease, 1)
+    there.responses.delete(deleted.id)
     assert checked(ended(there, lost).to_dict())["error"]["code"] == "server_error"
     holder.signal_all(signal.SIGCONT)
     eventually(lambda: engine.running == 0)
@@ -268,6 +272,8 @@ def test_a_replica_that_stops_fails_its_responses(new_engine, new_gateway, conne
     holder.process.send_signal(signal.SIGTERM)
     assert holder.exit_code() == 0
     assert "shut down" in there.responses.retrieve(cut.id).error.message
+    with pytest.raises(openai.NotFoundError):  # Its replica came back, and did not store it again.
+        there.responses.retrieve(deleted.id)
 
 
 @pytest.mark.tools
