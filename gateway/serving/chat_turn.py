@@ -68,18 +68,47 @@ async def run_chat_turn(
     In a conversation the prompt extends a stored turn, and the reply is stored as the next. Outside
     one it extends the `chain` of stored replies, if it follows any.
     """
-    options, keep = turn.options, turn.keep
+    keep = turn.keep
     if keep and not chain.has_store:
         keep.is_kept, keep = False, None
-    is_chained = bool(keep) or chain.has_earlier
-    stored, opened, whole = await _open(
-        turn, model, caller, conversation, chain if is_chained else None
-    )
+    used_chain = chain if keep or chain.has_earlier else None
+    stored, opened, whole = await _open(turn, model, caller, conversation, used_chain)
     prompt = await _truncated(whole, turn, model, is_allowed=conversation is None)
-    if opened and prompt is not whole:
-        opened.branched_because = "the prompt was truncated"
+    if opened is None:
+        await send(await _answer(turn, prompt, model, caller))
+        return
 
+    if prompt is not whole:
+        opened.branched_because = "the prompt was truncated"
     recorder = stored.recorder if stored else Recorder(1) if keep else None
+    answer = await _answer(turn, prompt, model, caller, conversation, recorder)
+    if keep and recorder:
+        answer.kept = KeptTurn(
+            keeping=keep,
+            chain=chain,
+            turn=opened,
+            is_exact=prompt is whole,
+            recorder=recorder,
+            long_values=answer.encoder.long_values,
+            work_size=caller.work_size,
+        )
+    if recorder:
+        answer.commit = partial(_commit, stored, answer.kept)
+    with stored.answering(stream=turn.stream) if stored else chain.answering(opened) as headers:
+        answer.headers = {**answer.headers, **headers}
+        await send(answer)
+
+
+async def _answer(
+    turn: ChatTurn,
+    prompt: Prompt,
+    model: ServedModel,
+    caller: Caller,
+    conversation: Conversation | None = None,
+    recorder: Recorder | None = None,
+) -> Answer:
+    """Plan the job, and pass its output through the parser and the recorder to the encoder."""
+    options = turn.options
     if recorder:
         recorder.as_sent_back = turn.as_sent_back
         options = replace(options, wants_text=True, logprobs=options.logprobs or 0)
@@ -90,7 +119,7 @@ async def run_chat_turn(
     context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
     encoder = turn.make_encoder(context)
     reply = ParsedReply(encoder, parsing, context, recorder)
-    answer = Answer(
+    return Answer(
         model,
         job,
         reply,
@@ -101,25 +130,6 @@ async def run_chat_turn(
         more_usage=reply.usage,
         keeps_output=turn.repeats_logprobs,
     )
-    if opened is None:
-        await send(answer)
-        return
-
-    if keep and recorder:
-        answer.kept = KeptTurn(
-            keeping=keep,
-            chain=chain,
-            turn=opened,
-            is_exact=prompt is whole,
-            recorder=recorder,
-            long_values=encoder.long_values,
-            work_size=caller.work_size,
-        )
-    if recorder:
-        answer.commit = partial(_commit, stored, answer.kept)
-    with stored.answering(stream=turn.stream) if stored else chain.answering(opened) as headers:
-        answer.headers = {**answer.headers, **headers}
-        await send(answer)
 
 
 async def _commit(stored: RecordedTurn | None, kept: KeptTurn | None, usage: Usage) -> None:

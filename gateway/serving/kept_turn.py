@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,13 +54,13 @@ class KeptTurn:
             documents = await self._documents(usage)
             keeping.is_kept = await self.chain.keep(self.id, documents, fields, keeping.referable)
 
-    async def keep_unfinished(self, usage: Usage, more: Mapping[str, Any] = {}) -> bool:
+    async def keep_unfinished(self, usage: Usage) -> bool:
         """Store the documents of a reply that is running or has failed. No turn can follow it."""
-        return await self.chain.keep(self.id, await self._documents(usage, more), {})
+        return await self.chain.keep(self.id, await self._documents(usage), {})
 
-    async def _documents(self, usage: Usage, more: Mapping[str, Any] = {}) -> dict[str, bytes]:
+    async def _documents(self, usage: Usage) -> dict[str, bytes]:
         documents = {}
-        for name, value in {**self.keeping.documents(usage), **self.more, **more}.items():
+        for name, value in {**self.keeping.documents(usage), **self.more}.items():
             pieces = []
             for piece in self.long_values.fill_in(to_json(value)):
                 pieces.append(piece)
