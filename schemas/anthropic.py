@@ -58,6 +58,10 @@ class Resumption(OpenSchema):
 class CountTokensRequest(OpenSchema):
     """All that decides a chat's prompt. Unknown fields are named in `x-ignored-fields`."""
 
+    model_config = OpenSchema.model_config | ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+
     model: Annotated[str, Field(max_length=1024)] | None = None
     messages: InputMessages
     system: TextBlocks = Field(default_factory=list)
