@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 
-TIMEOUT_MS = 180_000  # Swagger UI takes seven seconds of CPU to show the reference.
+TIMEOUT_MS = 180_000  # Swagger UI takes seconds of CPU to show the reference.
 LAN_NAME = "gateway.test"  # Also leads to loopback, but a browser does not take it as secure.
 PHONE = {"viewport": {"width": 375, "height": 640}, "is_mobile": True, "has_touch": True}
 
