@@ -63,6 +63,13 @@ class MessageItem(_Item):
     content: Content = ""
     phase: str | None = None
 
+    @model_validator(mode="after")
+    def _has_content(self) -> MessageItem:
+        """Or a misspelt field would ask the model nothing. Clients send replies back with none."""
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"A {self.role} message needs content")
+        return self
+
 
 class AgentPart(LenientSchema):
     """A piece of an agent's message. Codex has what the sender wrote in `encrypted_content`."""

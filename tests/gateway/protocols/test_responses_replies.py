@@ -181,7 +181,7 @@ def test_the_logprobs_that_a_stream_keeps_count_in_the_budget(new_gateway, ids):
 
 @pytest.mark.parametrize(
     "given",
-    ["Hello " * 5000, [{"role": "user"}] * 2049, [{"type": "reasoning"}] * 8193],
+    ["Hello " * 5000, [{"role": "user", "content": ""}] * 2049, [{"type": "reasoning"}] * 8193],
     ids=["tokens", "messages", "items"],
 )
 def test_an_overflow_is_a_failed_response_only_in_a_stream(gateway, given):

@@ -294,6 +294,7 @@ def test_counting(gateway, engine, sdk):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema must"),
         ({"max_output_tokens": 0}, "max_output_tokens", "greater"),
         ({"metadata": {"a": "b" * 300_000}}, "metadata", "at most"),
+        ({"input": [{"role": "user", "text": "Hello"}]}, "input[0]", "needs content"),
         ({"n": 2}, "n", "cannot honour"),
         ({"response_format": {"type": "json_object"}}, "response_format", "cannot honour"),
         ({"conversation": "conv_1"}, "conversation", "cannot honour"),
