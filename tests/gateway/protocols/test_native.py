@@ -166,7 +166,7 @@ def test_a_body_as_people_save_it(gateway):
 def test_an_unknown_model_or_route(gateway):
     response = gateway.http.post("/v1/generate", json={"prompt": "a", "model": "other"})
     assert "'toy'" in refusal(response, 404).message
-    refusal(gateway.http.post("/v1/responses", json={}), 404)
+    refusal(gateway.http.post("/v1/nothing", json={}), 404)
     refusal(gateway.http.get("/v1/generate"), 405)
 
 
