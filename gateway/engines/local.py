@@ -44,8 +44,10 @@ class LocalModel:
     def __init__(self, model: str, dtype: str | None, **load_options: Any) -> None:
         self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         dtype = dtype or ("float32" if self.device == "cpu" else "auto")
+        # By default transformers may swap layers for code from the Hub, chosen for the CPU on which
+        # the model loads.
         self.network = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, **load_options
+            model, dtype=dtype, use_kernels=False, **load_options
         )
         self.network.to(self.device)
         config = self.network.config.get_text_config()
