@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.utils import ClientDisconnected
 
 from gateway.budget import Budget
 from gateway.errors import ApiError, internal_error
@@ -52,6 +53,9 @@ class Guard:
             is_open = is_http and exchange.connection.transport.is_trusted
             self._clients.open_requests += is_open
             await self._app(scope, receive, exchange.send)
+        except ClientDisconnected:  # Before its WebSocket was accepted. uvicorn expects this back.
+            exchange.outcome = "disconnected"
+            raise
         except Exception as caught:
             await _answer_failure(exchange, caught)
         finally:

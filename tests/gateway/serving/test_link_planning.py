@@ -2,10 +2,12 @@
 
 import msgspec
 import pytest
+from uvicorn.protocols.utils import ClientDisconnected
 
 from gateway.engines.base import EngineRequest, Fault, Sampling
 from gateway.engines.link_messages import PATH, VERSION, decode_step
 from harness.scripted import HANG
+from tests.support.memory_gateway import Reply
 
 
 @pytest.fixture
@@ -70,3 +72,13 @@ def test_a_request_that_finds_no_engine_is_not_counted(new_gateway):
     gateway.engines.clear()
     (delta,) = send(link, EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1)))
     assert (delta.failure.fault, gateway.parts.counters.prompt_tokens) == (Fault.UNAVAILABLE, 0)
+
+
+def test_leaving_before_the_link_is_accepted_is_no_error(gateway, monkeypatch, caplog):
+    async def gone(self, message):
+        raise ClientDisconnected
+
+    monkeypatch.setattr(Reply, "_receive", gone)
+    with pytest.raises(ClientDisconnected):  # uvicorn takes this silently.
+        gateway.open_websocket(PATH, f"version={VERSION}").finish()
+    assert "ERROR" not in caplog.text
