@@ -213,6 +213,7 @@ def test_fuzz(gateway, stack):
         UPGRADE % VERSION + b"\x82\x81\0\0\0\0\x90",
     ]
     noise = [b"", b"\r\n", b"\n", b"\r\n\r\n", b"\0", b"\xff", b" ", b":", b"9" * 20, b"[", b"-"]
+    eventually(lambda: "curl -N" in gateway.log)  # The greeting may come just after readiness.
     before = len(gateway.log)
     for _ in range(500):
         data = bytearray(b"".join(rng.choices(whole, k=rng.randint(1, 3))))
