@@ -176,6 +176,19 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """How many of the prompt's ids the engine did not compute. It may come with any one delta."""
 
 
+class CacheReport(msgspec.Struct, frozen=True, gc=False):
+    """What an engine says of its prefix cache and its work, for all of its clients together."""
+
+    capacity: Count
+    """The tokens that its cache holds. 0 if it does not say, or caches no prefixes."""
+    prompt_tokens: Count
+    """Of every request that has had its first id, since the engine started."""
+    cached_tokens: Count
+    """Those of `prompt_tokens` that it did not compute."""
+    requests: Count
+    """Running or queued now."""
+
+
 Listener = Callable[[Delta, float], None]
 """Takes a delta and the time at which its step arrived."""
 
@@ -247,6 +260,10 @@ class Engine(ABC):
     def stats(self) -> dict[str, float]:
         """The scheduler's figures, from an engine that reports them."""
         return {}
+
+    def cache_report(self) -> CacheReport | None:
+        """The latest, about a second old at most. The same object means that there is no news."""
+        return None
 
     async def is_healthy(self) -> bool:
         """Whether the engine takes new work. A hung one need not answer."""
