@@ -61,16 +61,17 @@ class Connection(asyncio.Protocol):
         if not self._done.done():
             self._done.set_result(self.reply)
 
-    def send(self, path, body):
+    def send(self, path, body, key=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
+        head += f"authorization: Bearer {key}\r\n" if key else ""
         self.reply = Reply(time.perf_counter())
         self._done = asyncio.get_running_loop().create_future()
         self.transport.write(f"{head}content-length: {len(data)}\r\n\r\n".encode() + data)
         return self._done
 
-    async def post(self, path, body):
-        reply = await self.send(path, body)
+    async def post(self, path, body, key=None):
+        reply = await self.send(path, body, key)
         if reply.status != 200 or b'{"error"' in reply.chunks[-1][:60]:
             raise RuntimeError(f"{path} gave {reply.status}: {reply.body[-300:]}")
         return reply

@@ -11,7 +11,7 @@ from functools import cache
 import uvloop
 
 from benchmarks.load import Connection, table
-from benchmarks.stacks import engine_env, smg, wait_until_serving
+from benchmarks.stacks import engine_env, smg_cache_aware
 from benchmarks.texts import text
 from harness.servers import MODEL, eventually, tokenwire, vllm_serve
 
@@ -67,17 +67,7 @@ def main():
             return gateway
 
         def theirs():
-            router = smg(
-                "launch", "--worker-urls", *urls, "--backend", "vllm", "--policy", "cache_aware"
-            )
-            eventually(
-                lambda: (
-                    router.status("/workers") == 200
-                    and len(router.http.get("/workers").json()["workers"]) == 4
-                ),
-                60,
-            )
-            return wait_until_serving(router)
+            return smg_cache_aware(urls)
 
         routers = {
             "tokenwire": [ours],

@@ -66,6 +66,22 @@ def wait_until_serving(server, timeout=120):
     return server
 
 
+def smg_cache_aware(urls):
+    """It serves once it has all the workers."""
+    router = smg("launch", "--worker-urls", *urls, "--backend", "vllm", "--policy", "cache_aware")
+
+    def has_all():
+        is_up = router.status("/workers") == 200
+        return is_up and len(router.http.get("/workers").json()["workers"]) == len(urls)
+
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(router)
+        eventually(has_all, 60)
+        wait_until_serving(router)
+        on_failure.pop_all()
+    return router
+
+
 @contextlib.contextmanager
 def start(name, *, step_ms=STEP_MS, ours=(), theirs=(), engine=()):
     """`name` is servers from the client inward, joined by "+". The rest are further options."""

@@ -197,11 +197,11 @@ def standin(mode="replay", step_ms=5, trace=None):
     return env | ({"STANDIN_TRACE": str(trace)} if trace else {})
 
 
-def vllm_serve(*arguments, rust=False, env=None, model=MODEL, scale_out=True):
+def vllm_serve(*arguments, rust=False, env=None, model=MODEL, scale_out=True, details=True):
     """After `allow_forking` it is forked, and forks its core."""
     port = free_port()
     command = ["serve", model, "--host", "127.0.0.1", "--port", port, *arguments]
-    command += ["--enable-prompt-tokens-details", *["--enable-scale-out"] * scale_out]
+    command += ["--enable-prompt-tokens-details"] * details + ["--enable-scale-out"] * scale_out
     env = (env or standin()) | {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
     if _may_fork:
         return ForkedProcess("vllm", ["vllm.entrypoints.cli.main", *command], port, env | FORK_CORE)
