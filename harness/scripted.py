@@ -45,9 +45,12 @@ class ScriptedVllm:
     A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it
     is, bytes to write as they are, or one of the words above. A script that is an int is a status
     to refuse with, and one that is bytes is the whole body.
+
+    With a `PrefixCache` in `cache`, it prefills before the first step, counts cached tokens and
+    has a /metrics. `metrics` may hold a status, a body, `CUT` or `HANG` to answer that with.
     """
 
-    def __init__(self, folder, tokenizer, *, host="127.0.0.1", port=None, start=True):
+    def __init__(self, folder, tokenizer, *, host="127.0.0.1", port=None, start=True, cache=None):
         self.host, self.port = host, port or free_port()
         self.url = f"http://{host}:{self.port}"
         self.root = str(folder)
@@ -56,6 +59,7 @@ class ScriptedVllm:
         self.key = None
         self.scale_out = True
         self.reset()
+        self.cache = cache
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._runner = None
@@ -77,6 +81,9 @@ class ScriptedVllm:
         self.logprob = -0.5
         self.adapters = []
         self.cached_tokens = None
+        self.cache = None
+        self.metrics = None
+        self.scrapes = 0
 
     @property
     def last(self):
@@ -124,8 +131,21 @@ class ScriptedVllm:
         while self.core_frozen:
             await asyncio.sleep(0.02)
 
+    async def _metrics(self, request):
+        self.scrapes += 1
+        page = self.metrics
+        if page is None:
+            page = self.cache.metrics(self.running).encode() if self.cache else 404
+        if page == HANG:
+            await asyncio.Event().wait()
+        if page == CUT:
+            request.transport.close()
+        return web.Response(status=page) if isinstance(page, int) else web.Response(body=page)
+
     async def _handle(self, request):
         await self._thaw()
+        if request.path == "/metrics":
+            return await self._metrics(request)
         if request.path == "/health_generate":
             return await self._probe_core()
         if request.path == "/weight_info" and self.tells_weights:
@@ -166,12 +186,13 @@ class ScriptedVllm:
             return web.json_response({"error": error}, status=steps)
         if isinstance(steps, bytes):
             return web.Response(body=steps)
-        params = body["sampling_params"]
+        params, history, cache = body["sampling_params"], list(body["token_ids"]), self.cache
+        cached = await cache.prefill(history, body.get("cache_salt")) if cache else None
         if not body["stream"]:
             rows = [
                 {i: {"logprob": -2.0, "rank": 2}, 4: {"logprob": -1.0}} for i in body["token_ids"]
             ]
-            chunk = self._chunk(params, [steps[0]], "length") | self._usage()
+            chunk = self._chunk(params, [steps[0]], "length") | self._usage(cached)
             return web.json_response(chunk | {"prompt_logprobs": [None, *rows[1:]]})
 
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -200,24 +221,28 @@ class ScriptedVllm:
             else:
                 ids = step if isinstance(step, list) else [step]
                 count += len(ids)
+                history += ids
                 if ids[-1] in params["stop_token_ids"] and count > params["min_tokens"]:
                     reason = "stop"
                 elif count >= params["max_tokens"]:
                     reason = "length"
                 chunk = self._chunk(params, ids, reason)
+                if reason and cache:
+                    cache.store(history[:-1], body.get("cache_salt"))
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
             if reason:
                 break
         if body.get("stream_options", {}).get("include_usage"):
-            chunk = {"choices": []} | self._usage()
+            chunk = {"choices": []} | self._usage(cached)
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
-    def _usage(self):
-        if self.cached_tokens is None:
+    def _usage(self, cached):
+        cached = self.cached_tokens if cached is None else cached
+        if cached is None:
             return {"usage": {}}
-        return {"usage": {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}}
+        return {"usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
 
     def _chunk(self, params, ids, reason):
         choice = {"index": 0, "token_ids": ids, "finish_reason": reason, "logprobs": None}
