@@ -16,6 +16,7 @@ from aiohttp import WSCloseCode, WSMsgType
 
 from gateway.engines.base import (
     UNREADABLE,
+    CacheReport,
     Delta,
     EngineRequest,
     Failure,
@@ -25,6 +26,7 @@ from gateway.engines.base import (
     Sampling,
 )
 from gateway.engines.link_messages import (
+    CACHE_REPORTS,
     MAX_STEP_BYTES,
     PACKED_SCORES,
     PATH,
@@ -73,9 +75,10 @@ class LinkEngine(RemoteEngine):
         self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._is_earlier = False
+        self._report: CacheReport | None = None
 
     async def open(self, health_timeout: float) -> None:
-        url = f"{self._server.url}{PATH}?version={VERSION}&{PACKED_SCORES}=1"
+        url = f"{self._server.url}{PATH}?version={VERSION}&{PACKED_SCORES}=1&{CACHE_REPORTS}=1"
         self._socket = socket = await self._server.session.ws_connect(
             url, max_msg_size=MAX_STEP_BYTES, autoping=False
         )
@@ -104,6 +107,9 @@ class LinkEngine(RemoteEngine):
         await super().close()
         if self._socket is not None:
             await self._socket.close()
+
+    def cache_report(self) -> CacheReport | None:
+        return self._report
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
         if request.sampling.prompt_logprobs is not None:
@@ -176,7 +182,10 @@ class LinkEngine(RemoteEngine):
 
     def _on_step(self, step: Step) -> None:
         self.weight_version = step.weight_version or self.weight_version
-        self._deliver(step.deltas)
+        if step.deltas:
+            self._deliver(step.deltas)
+        else:  # It is no output, so it must not hide a hang.
+            self._report = step.report
 
     async def _watch(self, socket: aiohttp.ClientWebSocketResponse, timeout: float) -> None:
         """Health checks take another connection, and so cannot tell that this one has died.

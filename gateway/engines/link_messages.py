@@ -18,7 +18,7 @@ import numpy
 from msgspec import Raw
 from msgspec.msgpack import Decoder, decode
 
-from gateway.engines.base import UNREADABLE, Delta, EngineRequest, PackedScores
+from gateway.engines.base import UNREADABLE, CacheReport, Delta, EngineRequest, PackedScores
 from gateway.pacing import take_turn
 from schemas.limits import MAX_SCHEMA_BYTES, MAX_TAG_BYTES
 
@@ -28,6 +28,9 @@ VERSION = 1
 
 PACKED_SCORES = "packed_scores"
 """A query parameter by which a gateway says that it reads `PackedScores`."""
+
+CACHE_REPORTS = "cache_reports"
+"""One by which it asks for cache reports. An earlier gateway would take each for a sign of work."""
 
 SHORT_BYTES = 1 << 16
 """Whatever this much holds, it is decoded in a few milliseconds."""
@@ -55,10 +58,11 @@ class Hello(msgspec.Struct):
 
 
 class Step(msgspec.Struct, array_like=True):
-    """What the engine has for this gateway's requests."""
+    """What the engine has for this gateway's requests. One with no deltas is a cache report."""
 
     weight_version: str | None
     deltas: list[Delta]
+    report: CacheReport | None = None
 
 
 class BadCommand(msgspec.Struct):

@@ -14,6 +14,7 @@ import msgspec
 
 from gateway.engines.base import (
     UNREADABLE,
+    CacheReport,
     EngineRequest,
     Failure,
     Fault,
@@ -21,6 +22,7 @@ from gateway.engines.base import (
 )
 from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 from gateway.engines.shortage import is_own_shortage
+from gateway.engines.vllm_metrics import MetricsReader
 from gateway.engines.vllm_replies import (
     PIECE_BYTES,
     Chunk,
@@ -49,6 +51,7 @@ _BATCH_BYTES = 1 << 20
 _RETRIES = 30
 _RETRY_SECONDS = 0.1
 _LATE_SECONDS = 1.0
+_IDLE_SECONDS = 60.0
 
 
 class _Readiness(msgspec.Struct):
@@ -74,6 +77,8 @@ class VllmHttpEngine(RemoteEngine):
         self._is_rust = False
         self._tells_weights = True
         self._weights_query: asyncio.Task[None] | None = None
+        self._metrics = MetricsReader(server)
+        self._metrics_query: asyncio.Task[None] | None = None
 
     async def open(self, health_timeout: float) -> None:
         # An empty prompt generates nothing: it is a 400 where the route is on.
@@ -94,7 +99,14 @@ class VllmHttpEngine(RemoteEngine):
         is_asking = self._weights_query and not self._weights_query.done()
         if healthy and self._tells_weights and not is_asking:
             self._weights_query = self._spawn(self._read_weights())
+        is_reading = self._metrics_query and not self._metrics_query.done()
+        in_use = self.load > 0 or monotonic() - self.last_output < _IDLE_SECONDS
+        if healthy and not is_reading and self._metrics.is_due(in_use=in_use):
+            self._metrics_query = self._spawn(self._metrics.refresh())
         return healthy
+
+    def cache_report(self) -> CacheReport | None:
+        return self._metrics.report
 
     async def _read_weights(self) -> None:
         with contextlib.suppress(aiohttp.ClientError, OSError, UnfitError):  # Checks judge those.

@@ -21,11 +21,13 @@ from gateway.engines.base import (
     grammar_size,
 )
 from gateway.engines.link_messages import (
+    CACHE_REPORTS,
     PACKED_SCORES,
     BadCommand,
     Step,
     read_commands,
 )
+from gateway.engines.report_sum import ReportSum
 from gateway.errors import ApiError, BadRequestError, no_engine
 from gateway.generation.failover import new_request_id
 from gateway.generation.job import Job
@@ -37,6 +39,7 @@ from gateway.serving.models import ServedModel
 from schemas.link import LinkRequest
 
 _WATCH_SECONDS = 0.1
+_REPORT_SECONDS = 0.5
 _DELTAS_PER_MESSAGE = 512
 _FREE_BYTES = 1 << 20  # Not counted, so that a full budget never stops a link that keeps up.
 _BUDGET_SHARE = 4  # One link's unsent steps may take the budget divided by this.
@@ -75,6 +78,8 @@ class Link:
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+        if CACHE_REPORTS in self._socket.query_params:
+            tasks.append(asyncio.create_task(self._report()))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -128,14 +133,26 @@ class Link:
                 self._exchange.connection.transport.abort()
                 return
 
+    async def _report(self) -> None:
+        """Also to a gateway with no streams, as it must know of the others' work."""
+        pool, reports, sent = self._model.pool, ReportSum(), None
+        while True:
+            if not self._unsent and (report := reports.read(pool.ready)) is not sent:
+                self._pack()  # The first ids that it counts go before it.
+                self._queue(Step(pool.weight_version, [], sent := report))
+                self._has_step.set()
+            await asyncio.sleep(_REPORT_SECONDS)
+
     def _pack(self) -> None:
         deltas, self._step = self._step, []
         self._runtime.counters.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
         version = self._model.pool.weight_version
         for start in range(0, len(deltas), _DELTAS_PER_MESSAGE):
-            message = _encode(Step(version, deltas[start : start + _DELTAS_PER_MESSAGE]))
-            self._unsent.append(message)
-            self._unsent_bytes += len(message) + _MESSAGE_OVERHEAD
+            self._queue(Step(version, deltas[start : start + _DELTAS_PER_MESSAGE]))
+
+    def _queue(self, step: Step) -> None:
+        self._unsent.append(message := _encode(step))
+        self._unsent_bytes += len(message) + _MESSAGE_OVERHEAD
 
     def _hold_unsent(self, more: int = 0) -> bool:
         """Bring the budget up to date. False if it has no room."""

@@ -11,6 +11,7 @@ import numpy
 from gateway.engines.base import (
     FAILED_ENDINGS,
     LOWEST_LOGPROB,
+    CacheReport,
     Delta,
     Engine,
     EngineRequest,
@@ -47,6 +48,8 @@ class VllmEngine(Engine):
         self._top_counts: dict[str, int] = {}
         """How many alternatives each request that wants logprobs asked for."""
         self._stats_by_rank: dict[int, Any] = {}
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
         self._sender = Sender(core, self._on_unsent)
 
         scheduler = core.config.scheduler_config
@@ -75,6 +78,12 @@ class VllmEngine(Engine):
             "waiting": sum(rank.num_waiting_reqs + rank.num_skipped_waiting_reqs for rank in ranks),
             "kv_cache_usage": cache_usage / len(self._core.client.core_engines),
         }
+
+    def cache_report(self) -> CacheReport:
+        """This process is the core's only client. vLLM states the size of one rank's cache."""
+        cache, ranks = self._core.config.cache_config, len(self._core.client.core_engines)
+        size = (cache.kv_cache_size_tokens or 0) if cache.enable_prefix_caching else 0
+        return CacheReport(size * ranks, self._prompt_tokens, self._cached_tokens, self.load)
 
     async def wait_for_step(self) -> None:
         """The core answers between two steps, and also while it is paused or asleep."""
@@ -169,8 +178,10 @@ class VllmEngine(Engine):
 
     def _delta(self, output: Any, infos: list[TokenInfo] | None) -> Delta:
         delta = Delta(output.request_id, output.new_token_ids, None, infos)
-        if output.prefill_stats is not None:  # On a request's first output, as its scores are.
-            delta.cached_tokens = output.prefill_stats.num_cached_tokens
+        if (prefill := output.prefill_stats) is not None:  # On a request's first output only.
+            delta.cached_tokens = prefill.num_cached_tokens
+            self._cached_tokens += prefill.num_cached_tokens
+            self._prompt_tokens += prefill.num_prompt_tokens
         if (prompt := output.new_prompt_logprobs_tensors) is not None:
             ids, logprobs = prompt.logprob_token_ids.numpy(), prompt.logprobs.numpy()
             delta.prompt_scores = PackedScores.of(

@@ -12,7 +12,7 @@ from gateway.engines.base import EngineRequest, Sampling
 from gateway.engines.link import LinkEngine
 from gateway.engines.link_messages import PATH, VERSION, Hello
 from gateway.engines.model_info import ModelInfo
-from gateway.engines.remote import Server, make_session
+from gateway.engines.remote import Server, UnfitError, make_session
 from gateway.engines.vllm_http import VllmHttpEngine
 from harness.servers import free_port
 from tests.support.slowness import slowness
@@ -25,7 +25,9 @@ async def opened(kind, url, health_timeout=30):
     escaped = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: escaped.append(context))
     async with make_session() as session:
-        engine = kind(Server(session, url))
+        engine = kind(server := Server(session, url))
+        with contextlib.suppress(UnfitError):  # A scripted link lists no models.
+            engine.set_cards(await server.cards())
         await engine.open(health_timeout)
         try:
             yield engine
@@ -79,6 +81,15 @@ def ask(engine, request_id, prompt, **sampling):
     sampling = Sampling(**{"max_tokens": 4} | sampling)
     engine.submit(EngineRequest(id=request_id, prompt=prompt, sampling=sampling), listener)
     return asyncio.ensure_future(asyncio.wait_for(ended, 120))
+
+
+async def report_when(engine, condition=lambda report: True):
+    """Checks the engine's health, as a pool does, until its cache report meets the condition."""
+    async with asyncio.timeout(60):
+        while (report := engine.cache_report()) is None or not condition(report):
+            assert await engine.is_healthy()
+            await asyncio.sleep(0.02)
+    return report
 
 
 def ids_of(deltas):

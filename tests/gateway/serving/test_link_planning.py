@@ -4,8 +4,8 @@ import msgspec
 import pytest
 from uvicorn.protocols.utils import ClientDisconnected
 
-from gateway.engines.base import EngineRequest, Fault, Sampling
-from gateway.engines.link_messages import PATH, VERSION, decode_step
+from gateway.engines.base import CacheReport, Delta, EngineRequest, Fault, Sampling
+from gateway.engines.link_messages import CACHE_REPORTS, PATH, VERSION, decode_step
 from harness.scripted import HANG
 from tests.support.memory_gateway import Reply
 
@@ -64,6 +64,28 @@ def test_the_engine_adds_no_stop_id_or_trace_of_its_own(gateway, engine):
     request = EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1, stop_token_ids=[9]))
     send(link, request)
     assert msgspec.structs.replace(engine.last, id="a") == request
+
+
+def test_only_a_gateway_that_asks_gets_cache_reports_and_only_news(gateway, engine, link):
+    asking = gateway.open_websocket(PATH, f"version={VERSION}&{CACHE_REPORTS}=1")
+    for report in (CacheReport(9, 0, 0, 0), CacheReport(9, 0, 0, 0), None):
+        asking.messages.clear()
+        link.messages.clear()
+        engine.cache_report = lambda report=report: report
+        gateway.pass_time(3)
+        assert [decode_step(message).report for message in asking.messages] == [report]
+        assert not link.messages
+    asking.disconnect()
+
+
+def test_an_earlier_gateway_reads_the_steps(link):
+    class EarlierStep(msgspec.Struct, array_like=True):
+        weight_version: str | None
+        deltas: list[Delta]
+
+    deltas = send(link, EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1)))
+    (message,) = link.messages
+    assert msgspec.msgpack.decode(message, type=EarlierStep).deltas == deltas != []
 
 
 def test_a_request_that_finds_no_engine_is_not_counted(new_gateway):
