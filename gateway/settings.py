@@ -141,6 +141,8 @@ class Settings(LoadSettings):
 
     routing: Literal["prefix", "round-robin"] = "prefix"
     """How a request's engine is chosen."""
+    max_hold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 480
+    """Seconds that a request may wait here so that it evicts no history in use. 0 holds none."""
     max_moves: NonNegativeInt = 2
     """How many engine failures one stream may outlive."""
     health_timeout: PositiveFloat = 5

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gateway.engines.base import Delta, Engine, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
 from gateway.generation.counters import BOUNDS
+from gateway.generation.dispatcher import Waiter
 from gateway.generation.failover import FailoverRequest
 from gateway.generation.job import Job, Sink, TokenFastPath, Update
 from gateway.generation.options import StopWatcher
@@ -29,18 +30,17 @@ def _shared_set(*token_ids: int) -> frozenset[int]:
     return frozenset(token_ids)
 
 
-class ChoiceOwner(Protocol):
+class ChoiceOwner(Waiter, Protocol):
     """The generation that a choice belongs to."""
 
     job: Job
     runtime: Runtime
+    owner: str
     arrived: float
     broken: set[Engine]
     """The engines that broke under any of its choices."""
 
     def finish_choice(self, update: Update) -> None: ...
-
-    def end(self, error: ApiError) -> None: ...
 
 
 class Choice:
@@ -92,13 +92,7 @@ class Choice:
         """Below this length, only a stop id can end the output."""
         self._special_ids = tokenizer.special_ids
         self._request = FailoverRequest(
-            runtime.pool,
-            request,
-            self.output,
-            job.affinity,
-            runtime.max_moves,
-            generation.broken,
-            tokenizer,
+            runtime, request, self.output, generation.owner, job.hint, generation.broken
         )
         self._counters = runtime.counters
         self._wait_histogram = runtime.counters.first_token
@@ -122,7 +116,7 @@ class Choice:
         if self._resumed_ending:
             self._finish(self._resumed_ending)
         else:
-            self._request.open(self._on_delta)
+            self._request.open(self._on_delta, self._generation)
 
     def silence(self) -> None:
         """Pass nothing more to the sink, although the engine may still send."""
@@ -183,6 +177,7 @@ class Choice:
         """The next engine may first repeat the ids that the client has."""
         if self._request.to_replay and (delta.token_ids or delta.finish_reason):
             self._last_step = now
+            self._request.hear(delta)
             try:
                 delta = self._request.skip_replayed(delta)
             except ApiError as error:
@@ -194,6 +189,7 @@ class Choice:
         """Take any delta that the fast path does not. False if it ended the output."""
         if self.finished:
             return False
+        self._request.hear(delta)
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
         return self._pass_on(update, delta)
@@ -280,3 +276,4 @@ class Choice:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise
         self._submitted_after = self._last_step
+        self._fast_path = None  # The scheduler must hear of the next engine's first id.

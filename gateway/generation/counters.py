@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075),
     *(0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0),
+    *(160.0, 300.0, 450.0, 600.0),
 )
 
 
@@ -20,6 +23,10 @@ class Histogram:
         self.counts = [0] * (len(BOUNDS) + 1)
         self.total = 0.0
 
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+
 
 class Counters:
     """Totals since the process started. Nothing but the metrics depends on them."""
@@ -27,6 +34,7 @@ class Counters:
     def __init__(self) -> None:
         self.first_token = Histogram()
         self.token_gap = Histogram()
+        self.holds = Histogram()
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.failovers = dict.fromkeys(("resubmitted", "moved", "replayed", "failed"), 0)

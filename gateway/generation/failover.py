@@ -9,14 +9,11 @@ left of the tag. `resume_from` is a move whose first engine belonged to another 
 
 from __future__ import annotations
 
-import itertools
 import re
-import secrets
 from array import array
 
 from msgspec.structs import replace
 
-from detok import Tokenizer
 from gateway.engines.base import (
     Delta,
     Engine,
@@ -36,17 +33,12 @@ from gateway.errors import (
     UnavailableError,
     no_engine,
 )
+from gateway.generation.dispatcher import Submission, Waiter
+from gateway.generation.runtime import Runtime
 from gateway.pacing import has_turn
-from gateway.scheduling.pool import Pool
 
 _CONTEXT_LENGTH = re.compile(r"maximum (?:model length of|context length is) ([0-9]{1,9})")
 """As vLLM words its refusals of a long prompt."""
-_PROCESS = secrets.token_hex(6)
-_serials = itertools.count()
-
-
-def new_request_id() -> str:
-    return f"{_PROCESS}-{next(_serials)}"
 
 
 def why_it_cannot_move(sampling: Sampling) -> str | None:
@@ -62,19 +54,17 @@ class FailoverRequest:
     """One choice's request to the pool, across every engine that it is given to."""
 
     __slots__ = (
-        "_affinity",
         "_broken",
-        "_engine",
-        "_id",
+        "_hint",
         "_length_at_last_break",
         "_length_at_submit",
-        "_max_moves",
         "_moves_left",
         "_output",
-        "_pool",
+        "_owner",
         "_request",
         "_rest_of_grammar",
-        "_tokenizer",
+        "_runtime",
+        "_submission",
         "_tried",
         "_weights",
         "to_replay",
@@ -82,44 +72,54 @@ class FailoverRequest:
 
     def __init__(
         self,
-        pool: Pool,
+        runtime: Runtime,
         request: EngineRequest,
         output: array[int],
-        affinity: str | None,
-        max_moves: int,
+        owner: str,
+        hint: str | None,
         broken: set[Engine],
-        tokenizer: Tokenizer,
     ) -> None:
-        self._pool = pool
+        self._runtime = runtime
         self._request = request
         self._output = output
         """The choice's own array, which grows as ids are sent."""
-        self._affinity = affinity
-        self._max_moves = self._moves_left = max_moves
+        self._owner = owner
+        self._hint = hint
+        self._moves_left = runtime.max_moves
         self._broken = broken
         """The engines that broke under any choice of this generation."""
         self._tried: list[Engine] = []
-        self._engine: Engine | None = None
-        self._id = ""
+        """The engines that it has left."""
+        self._submission: Submission | None = None
         self._length_at_submit = 0
         self._weights: str | None = None
         """The version of the weights that made the output so far, once an engine has failed."""
         self._length_at_last_break: int | None = None
         """How long the output was when an engine last broke."""
-        self._tokenizer = tokenizer
         self._rest_of_grammar: tuple[int, Grammar | None] = 0, None
         """For an output of this length. A stalled stream asks for it every second."""
         self.to_replay = 0
         """How many ids the present engine has yet to repeat before it gives a new one."""
 
-    def open(self, listener: Listener) -> None:
+    @property
+    def _engine(self) -> Engine | None:
+        return self._submission.ticket.engine if self._submission else None
+
+    def open(self, listener: Listener, waiter: Waiter) -> None:
+        """Only a request with no output yet may be held. One that resumes is a move."""
         if not (engines := self._candidates()):
             raise no_engine()
-        self._submit(engines, listener)
+        self._submit(engines, listener, None if self._output else waiter)
+
+    def hear(self, delta: Delta) -> None:
+        """For each delta that does not take the fast path."""
+        assert self._submission is not None
+        self._runtime.dispatcher.hear(self._submission, delta)
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._engine.abort(self._id)
+        if submission := self._submission:
+            given = len(submission.ticket.request.prompt) - len(self._request.prompt)
+            self._runtime.dispatcher.end(submission, len(self._output) - given - self.to_replay)
 
     def recover(self, failure: Failure, listener: Listener) -> str:
         """Go on with another engine and say how, or raise the error that ends the stream."""
@@ -165,8 +165,8 @@ class FailoverRequest:
 
     def leave(self, failure: Failure) -> None:
         """Give up on the engine. The listener hears of `failure` in its turn."""
-        if self._engine is not None:
-            self._engine.give_up(self._id, failure)
+        if self._submission and self._engine:
+            self._engine.give_up(self._submission.id, failure)
 
     def skip_replayed(self, delta: Delta) -> Delta:
         """`delta` without the ids that the client already has."""
@@ -189,8 +189,9 @@ class FailoverRequest:
 
     def _candidates(self) -> list[Engine]:
         if len(self._output) > self._length_at_submit:  # The earlier ones have had time to recover.
-            del self._tried[:-1]
-        return self._pool.candidates(self._request, self._tried, self._weights)
+            self._tried.clear()
+        tried = [*self._tried, self._engine] if self._engine else self._tried
+        return self._runtime.pool.candidates(self._request, tried, self._weights)
 
     def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
         """Why the request cannot go on with one of `engines`, or None if it can."""
@@ -202,7 +203,7 @@ class FailoverRequest:
             return "No other engine can take it."
         # A request that two engines broke on at the same place may be what breaks them.
         suspect = self._length_at_last_break == len(self._output) and len(engines) == 1
-        too_many = len(self._broken | {self._engine}) > self._max_moves
+        too_many = len(self._broken | {self._engine}) > self._runtime.max_moves
         if fault is Fault.BROKE and (self._moves_left < 1 or too_many or suspect):
             return "The request has seen too many engines fail to be tried again."
         return None
@@ -216,16 +217,18 @@ class FailoverRequest:
         if state := why_it_cannot_move(replace(sampling, structured_outputs=None)):
             return state
         if self._rest_of_grammar[0] != len(output):
-            rest = remainder(grammar, output, self._tokenizer.token_bytes)
+            rest = remainder(grammar, output, self._runtime.tokenizer.token_bytes)
             self._rest_of_grammar = len(output), rest
         return None if self._rest_of_grammar[1] else why_it_cannot_move(sampling)
 
-    def _submit(self, engines: list[Engine], listener: Listener) -> None:
-        request, output = self._request, self._output
-        self._id, self._length_at_submit = new_request_id(), len(output)
-        self._engine = self._pool.choose(engines, request, self._affinity)
-        self._tried.append(self._engine)
-        request = replace(request, id=self._id)
+    def _submit(
+        self, engines: list[Engine], listener: Listener, waiter: Waiter | None = None
+    ) -> None:
+        if left := self._engine:
+            self._tried.append(left)
+            self.close()
+        request, output = replace(self._request), self._output
+        self._length_at_submit = len(output)
         if output:
             request.sampling = sampling = replace(request.sampling, prompt_logprobs=None)
             if self._lost_state():
@@ -235,7 +238,8 @@ class FailoverRequest:
                 request.prompt = request.prompt + output.tolist()
                 sampling.max_tokens -= len(output)
                 sampling.min_tokens = max(0, sampling.min_tokens - len(output))
-        self._engine.submit(request, listener)
+        self._submission = Submission(request, self._owner, self._hint)
+        self._runtime.dispatcher.submit(self._submission, engines, listener, waiter)
 
 
 def _refusal(said: str, request: EngineRequest) -> BadRequestError:

@@ -7,13 +7,11 @@ import asyncio
 from gateway.engines.base import Engine
 from gateway.errors import ApiError, internal_error
 from gateway.generation.choice import Choice
+from gateway.generation.dispatcher import seconds_to_submit
 from gateway.generation.job import Job, Sink, Update, Usage
 from gateway.generation.runtime import Runtime
 from gateway.pacing import take_turn
 
-# What an engine's adapter spends later, in tasks of its own, on each request that it is given.
-_SUBMIT_SECONDS = 3e-4
-_SUBMIT_SECONDS_PER_BYTE = 5e-9
 _ABORTS_AT_ONCE = 64
 
 
@@ -23,7 +21,18 @@ class Generation:
     Making one touches nothing else, and can be long work for a long job.
     """
 
-    __slots__ = ("_choices", "_open", "_owner", "arrived", "broken", "job", "runtime", "sink")
+    __slots__ = (
+        "_choices",
+        "_open",
+        "arrived",
+        "broken",
+        "held_choices",
+        "held_seconds",
+        "job",
+        "owner",
+        "runtime",
+        "sink",
+    )
 
     sink: Sink
 
@@ -32,7 +41,10 @@ class Generation:
         self.runtime = runtime
         self.arrived = arrived
         self.broken: set[Engine] = set()
-        self._owner = owner
+        self.owner = owner
+        self.held_choices = 0
+        self.held_seconds: float | None = None
+        """The longest hold that any of its choices has come out of."""
         self._open = 0
         self._choices = [Choice(self, index) for index in range(len(job.requests))]
 
@@ -41,11 +53,11 @@ class Generation:
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
-        self.runtime.admission.admit(self._owner, self.job)
+        self.runtime.admission.admit(self.owner, self.job)
         self.runtime.admission.running.add(self)
         self.sink = sink
         self._open = len(self._choices)
-        seconds = _SUBMIT_SECONDS + _SUBMIT_SECONDS_PER_BYTE * self.job.engine_bytes / self._open
+        seconds = seconds_to_submit(self.job.engine_bytes / self._open)
         try:
             for position, choice in enumerate(self._choices):
                 if position:
@@ -92,11 +104,18 @@ class Generation:
             total += least
         return total
 
+    def hold_began(self) -> None:
+        self.held_choices += 1
+
+    def hold_ended(self, seconds: float) -> None:
+        self.held_choices -= 1
+        self.held_seconds = max(self.held_seconds or 0.0, seconds)
+
     def finish_choice(self, update: Update) -> None:
         self.sink.update(update)
         if self._open:  # Or the sink has just ended it.
             self._open -= 1
-            self.runtime.admission.release(self._owner, 1)
+            self.runtime.admission.release(self.owner, 1)
             if not self._open:
                 self.runtime.admission.running.discard(self)
                 self.sink.close(None)
@@ -107,7 +126,7 @@ class Generation:
             for choice in self._choices:
                 choice.silence()
             _abort(self._choices.copy())
-            self.runtime.admission.release(self._owner, self._open)
+            self.runtime.admission.release(self.owner, self._open)
             self.runtime.admission.running.discard(self)
             self._open = 0
             self.sink.close(error)

@@ -38,8 +38,8 @@ class Job:
     resume_from: Sequence[int] = ()
     unchecked: set[int] = field(default_factory=set)
     """Choices that only their engine can find fault with. Headers wait for its answer to them."""
-    affinity: str | None = None
-    """Jobs with the same value go to the same engine."""
+    hint: str | None = None
+    """The client's name for the run that the job belongs to, for the scheduler."""
     needs_logprobs: bool = True
     """False if no client asked for them, so that an engine may leave them out."""
     engine_bytes: int = 0

@@ -66,8 +66,10 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
     cache_salt: str | None = None
     priority: int = 0
     traceparent: str | None = None
-    affinity: str | None = None
-    """Requests with the same value go to the same engine."""
+    cache_key: str | None = None
+    """What the client calls requests that share a prefix. It may be of any length."""
+    hint: str | None = None
+    """Names the run for the scheduler. It is short, and no other API key has the same."""
 
 
 def schema_grammar(schema: dict[str, Any], param: str) -> Grammar:

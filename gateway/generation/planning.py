@@ -10,6 +10,7 @@ from detok import TextTooLongError, Tokenizer
 from gateway.engines.base import EngineRequest, Sampling, grammar_size
 from gateway.engines.model_info import ModelInfo
 from gateway.errors import ApiError, BadRequestError, PromptTooLongError, quoted
+from gateway.generation.dispatcher import BYTES_PER_SENT_ID
 from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
@@ -25,7 +26,6 @@ from schemas.limits import (
 )
 
 _USUAL_MAX_LOGPROBS = 20
-_BYTES_PER_SENT_ID = 7
 _TEXT_BYTES = 4 << 20
 _SLOW_TEXT_BYTES = 1 << 20
 _USUAL_BYTES_PER_TOKEN = 4
@@ -127,7 +127,7 @@ class Planner:
             wants_text=options.wants_text,
             scores_only=options.max_tokens == 0,
             resume_from=options.resume_from,
-            affinity=options.affinity,
+            hint=options.hint,
         )
         values = self._sampling_values(options, eos_ids)
         is_sure = self._check_options(options)
@@ -254,7 +254,7 @@ def _check_totals(job: Job, n: int) -> None:
             f"and may be {MAX_SCHEMA_BYTES_OF_ALL_CHOICES}. Split the request.",
             "n",
         )
-    job.engine_bytes = ids * _BYTES_PER_SENT_ID + schema_bytes
+    job.engine_bytes = ids * BYTES_PER_SENT_ID + schema_bytes
     if sampling.prompt_logprobs is not None:
         job.prompt_score_count = ids * (sampling.prompt_logprobs + 1)
         if job.prompt_score_count > MAX_PROMPT_SCORES:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from detok import Tokenizer
 from gateway.generation.admission import Admission
 from gateway.generation.counters import Counters
+from gateway.generation.dispatcher import Dispatcher
 from gateway.scheduling.pool import Pool
 
 
@@ -14,11 +15,12 @@ from gateway.scheduling.pool import Pool
 class Runtime:
     """The parts and limits that a generation needs.
 
-    The tokenizer and the pool are the model's own. All models share the rest.
+    The tokenizer, the pool and its dispatcher are the model's own. All models share the rest.
     """
 
     tokenizer: Tokenizer
     pool: Pool
+    dispatcher: Dispatcher
     admission: Admission
     counters: Counters
     max_moves: int

@@ -29,6 +29,8 @@ class Accounting:
             "outcome": exchange.outcome,
             "seconds": round(monotonic() - exchange.arrived, 4),
         }
+        if exchange.held_seconds is not None:
+            line["held_seconds"] = round(exchange.held_seconds, 3)
         for name, count in exchange.usage.items():
             line |= count if isinstance(count, dict) else {name: count}
         if exchange.owner:

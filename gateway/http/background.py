@@ -136,6 +136,7 @@ class BackgroundResponses:
             while await reply.catch_up(self._unused_seconds):
                 await self._keep_in_store(reply, kept)
             usage = exchange.usage = reply.usage()
+            exchange.held_seconds = reply.held_seconds
             reply.error = reply.error or await self._commit(reply, answer, kept, usage)
             ending = answer.encoder.ending(usage, reply.error)
             if reply.error:

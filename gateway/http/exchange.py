@@ -41,6 +41,7 @@ class Exchange:
         "arrived",
         "budget",
         "headers",
+        "held_seconds",
         "id",
         "is_detached",
         "limits",
@@ -68,6 +69,8 @@ class Exchange:
         self.status = 0
         self.outcome = "ok"
         self.usage: Usage = {}
+        self.held_seconds: float | None = None
+        """How long the scheduler held it, if it did."""
         self.outlives_reply = False
         """Its work goes on after the reply. Whoever ends that work must account for it."""
         self.is_detached = False

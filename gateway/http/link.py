@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from fastapi import WebSocket
@@ -12,7 +13,6 @@ from msgspec.structs import asdict
 
 from gateway.engines.base import (
     Delta,
-    Engine,
     EngineRequest,
     Failure,
     Fault,
@@ -29,7 +29,7 @@ from gateway.engines.link_messages import (
 )
 from gateway.engines.report_sum import ReportSum
 from gateway.errors import ApiError, BadRequestError, no_engine
-from gateway.generation.failover import new_request_id
+from gateway.generation.dispatcher import Submission
 from gateway.generation.job import Job
 from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
@@ -50,10 +50,11 @@ _MAX_UNPACKED_SCORES = 1 << 15
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class _LinkedRequest(NamedTuple):
-    engine: Engine
-    our_id: str
+@dataclass(slots=True)
+class _LinkedRequest:
+    submission: Submission
     held_bytes: int
+    output_tokens: int = 0
 
 
 class Link:
@@ -171,7 +172,7 @@ class Link:
         return True
 
     def _submit(self, their_id: str, job: Job) -> None:
-        """Deltas pass through as they are. Text, stops and failover are the other gateway's."""
+        """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
         pool, (request,) = self._model.pool, job.requests
         if not (engines := pool.candidates(request, (), None)):
@@ -184,10 +185,13 @@ class Link:
         except ApiError:
             budget.give_back(self._owner, size)
             raise
-        engine, request.id = pool.choose(engines, request, None), new_request_id()
-        self._running[their_id] = _LinkedRequest(engine, request.id, size)
+        dispatcher, submission = self._model.dispatcher, Submission(request, self._owner)
+        running = self._running[their_id] = _LinkedRequest(submission, size)
 
         def listener(delta: Delta, now: float) -> None:
+            if not running.output_tokens or delta.cached_tokens is not None:
+                dispatcher.hear(submission, delta)
+            running.output_tokens += len(delta.token_ids)
             delta.request_id = their_id
             if not self._step:
                 self._has_step.set()
@@ -198,7 +202,8 @@ class Link:
                 self._end(their_id)
 
         wants_scores = request.sampling.prompt_logprobs is not None
-        engine.submit(request, self._with_prompt_scores(listener) if wants_scores else listener)
+        on_delta = self._with_prompt_scores(listener) if wants_scores else listener
+        dispatcher.submit(submission, engines, on_delta)
 
     def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
@@ -246,6 +251,6 @@ class Link:
 
     def _end(self, their_id: str) -> None:
         if running := self._running.pop(their_id, None):
-            running.engine.abort(running.our_id)
+            self._model.dispatcher.end(running.submission, running.output_tokens)
             self._runtime.admission.release(self._owner, 1)
             self._exchange.budget.give_back(self._owner, running.held_bytes)

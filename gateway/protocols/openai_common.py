@@ -23,6 +23,7 @@ def decode_shared_options(body: OpenAIRequest) -> GenerationOptions:
     if body.stream and body.prompt_logprobs is not None:
         raise BadRequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
     options = decode_options(body)
+    options.cache_key = body.prompt_cache_key
     options.wants_text = "text" in body.fields
     options.prompt_logprobs = body.prompt_logprobs
     return options

@@ -1,26 +1,28 @@
-"""The engines of one model, and the choice among them."""
+"""The engines of one model, and those of them that could take a request."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from gateway.engines.base import Engine, EngineRequest
-from gateway.scheduling.routers import PrefixRouter, Router
+from gateway.scheduling.scheduler import Scheduler
 
 
 class Pool:
-    """The engines that serve one model. It chooses one of them for each request.
+    """The engines that serve one model. Its scheduler chooses one of them for each request.
 
     `HealthChecks` decides which engines are in it.
     """
 
-    def __init__(self, router: Router | None = None) -> None:
+    def __init__(self, scheduler: Scheduler | None = None) -> None:
+        self.scheduler = scheduler or Scheduler()
         self.ready: list[Engine] = []
         self.leaving: list[Engine] = []
         """Engines that take no new work, but still have streams."""
         self.expected: list[str] = []
         """The names of the engines that should be ready."""
-        self._router = router or PrefixRouter()
+        self.on_change: Callable[[], None] = lambda: None
+        """Called after an engine has joined or left."""
 
     @property
     def adapters(self) -> list[str]:
@@ -29,6 +31,14 @@ class Pool:
     @property
     def weight_version(self) -> str | None:
         return self.ready[0].weight_version if self.ready else None
+
+    def add(self, engine: Engine) -> None:
+        self.ready.append(engine)
+        self.on_change()
+
+    def remove(self, engine: Engine) -> None:
+        self.ready.remove(engine)
+        self.on_change()
 
     def candidates(
         self, request: EngineRequest, tried: Collection[Engine], weights: str | None
@@ -42,8 +52,10 @@ class Pool:
             and engine.has_weights(weights)
         ]
 
-    def choose(self, engines: list[Engine], request: EngineRequest, affinity: str | None) -> Engine:
-        if len(self.ready) == 1:
-            return engines[0]
-        trusted = [engine for engine in engines if not (engine.suspect.is_set() or engine.paused)]
-        return self._router.choose(trusted or engines, request, affinity)
+
+def trusted(engines: list[Engine]) -> list[Engine]:
+    """Those that are neither suspect nor paused, or all of them if that leaves none."""
+    if len(engines) == 1:
+        return engines
+    usable = [engine for engine in engines if not (engine.suspect.is_set() or engine.paused)]
+    return usable or engines

@@ -16,6 +16,7 @@ from gateway.conversations.stores import StoreLimits
 from gateway.engines.model_info import ModelInfo
 from gateway.generation.admission import Admission
 from gateway.generation.counters import Counters
+from gateway.generation.dispatcher import Dispatcher
 from gateway.generation.runtime import Runtime
 from gateway.http.access import Access, AccessRules
 from gateway.http.accounting import Accounting
@@ -36,7 +37,7 @@ from gateway.http.routes import (
 )
 from gateway.http.sinks.resumable import ResumableStreams
 from gateway.scheduling.pool import Pool
-from gateway.scheduling.routers import PrefixRouter, RoundRobinRouter
+from gateway.scheduling.scheduler import Scheduler
 from gateway.serving.health import HealthChecks
 from gateway.serving.metrics import Metrics
 from gateway.serving.models import Models, ServedModel
@@ -129,10 +130,15 @@ class Gateway:
         )
         return make_app(routers, guard, settings.origins)
 
+    def new_pool(self) -> Pool:
+        follows_prefixes = self._settings.routing == "prefix"
+        max_hold = self._settings.max_hold if follows_prefixes else 0.0
+        return Pool(Scheduler(max_hold, follows_prefixes=follows_prefixes))
+
     async def run_engines(self, vllm_arguments: Sequence[str]) -> None:
         """Bring the model up, and keep its engines in its pool until this is cancelled."""
         settings = self._settings
-        pool = Pool(PrefixRouter() if settings.routing == "prefix" else RoundRobinRouter())
+        pool = self.new_pool()
         health = HealthChecks(
             pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
         )
@@ -183,6 +189,7 @@ class Gateway:
         runtime = Runtime(
             tokenizer=tokenizer,
             pool=pool,
+            dispatcher=Dispatcher(pool, self.counters.holds),
             admission=self.admission,
             counters=self.counters,
             max_moves=settings.max_moves,

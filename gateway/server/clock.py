@@ -26,6 +26,8 @@ async def run_clock(gateway: Gateway, settings: Settings) -> None:
         now = monotonic()
         try:
             gateway.clients.keep_within_budget()
+            for model in gateway.models:
+                model.dispatcher.tick()
             if now - before < interval + _LATE_SECONDS:
                 gateway.admission.tick(now)
                 gateway.resumable.tick(now - before)

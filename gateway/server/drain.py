@@ -28,6 +28,7 @@ class Drain:
     async def run(self) -> None:
         gateway = self._gateway
         gateway.admission.draining = True
+        await self._release_held()
         await self._wait_for_replies()
         message = "The server shut down before the output was complete."
         gateway.admission.end_all(UnavailableError("shutting_down", message))
@@ -40,6 +41,23 @@ class Drain:
         )
         if cut := gateway.clients.close_all():
             log.warning("Reset %d connections whose replies were not delivered in time.", cut)
+
+    async def _release_held(self) -> None:
+        """Held requests are run, as a stream that has its headers is not one that SDKs retry.
+
+        Their prefills would slow the running streams, so those first get up to half of the time.
+        """
+        admission = self._gateway.admission
+        dispatchers = [model.dispatcher for model in self._gateway.models]
+        halfway = (monotonic() + self.deadline) / 2
+        await self._wait_while(
+            lambda: (
+                monotonic() < halfway
+                and 0 < sum(dispatcher.held for dispatcher in dispatchers) < admission.streams
+            )
+        )
+        for dispatcher in dispatchers:
+            dispatcher.release_all()
 
     async def _wait_for_replies(self) -> None:
         gateway = self._gateway

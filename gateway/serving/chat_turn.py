@@ -113,7 +113,7 @@ async def _answer(
         recorder.as_sent_back = turn.as_sent_back
         options = replace(options, wants_text=True, logprobs=options.logprobs or 0)
     if conversation:
-        options.affinity = conversation.name
+        options.hint = conversation.name
     job, parsing = await _plan(turn, options, prompt, model, caller)
     job.needs_logprobs = conversation is not None or turn.options.logprobs is not None
     context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)

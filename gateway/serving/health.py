@@ -45,7 +45,7 @@ class HealthChecks:
         if await self._check(engine, asks_scheduler=True) is not _Verdict.HEALTHY:
             return
         log.info("Engine %s is in the pool.", engine.name)
-        self.pool.ready.append(engine)
+        self.pool.add(engine)
         on_change()
         engine.exited.add_done_callback(lambda _: engine.suspect.set())
         asked = monotonic()
@@ -64,7 +64,7 @@ class HealthChecks:
                 if asks:
                     asked = monotonic()
         finally:
-            self.pool.ready.remove(engine)
+            self.pool.remove(engine)
             on_change()
 
     async def close_when_idle(self, engine: Engine) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -19,6 +19,10 @@ _SCHEDULER = {
     "running": "Requests that the engine's scheduler is running.",
     "waiting": "Requests in the engine's queue.",
     "kv_cache_usage": "The share of the engine's KV cache in use.",
+}
+_REPORTED = {
+    "prompt_tokens": "Prompt ids that the engine has had, from all of its clients.",
+    "cached_tokens": "Those of its prompt ids that the engine did not have to compute.",
 }
 
 
@@ -76,7 +80,31 @@ class Metrics(Collector):
         for result, count in self._stored_replies.items():
             stored.add_metric((result,), count)
         yield stored
+        yield from self._scheduling()
         yield from self._engines()
+        yield from self._caches()
+
+    def _scheduling(self) -> Iterator[Metric]:
+        figures = [model.dispatcher.figures() for model in self._models]
+        held = sum(each.held for each in figures)
+        yield GaugeMetricFamily("tokenwire_held_requests", "Choices that are held now.", held)
+        yield _histogram("tokenwire_hold_seconds", "Holds that have ended.", self._counters.holds)
+        if ratios := [each.working_set / each.capacity for each in figures if each.capacity]:
+            description = "Tokens that the traffic needs cached, over those that the engines hold."
+            yield GaugeMetricFamily("tokenwire_working_set_ratio", description, max(ratios))
+
+    def _caches(self) -> Iterator[Metric]:
+        reports = {
+            engine.name: report
+            for model in self._models
+            for engine in model.pool.ready
+            if (report := engine.cache_report())
+        }
+        for key, description in _REPORTED.items():
+            counts = {name: getattr(report, key) for name, report in reports.items()}
+            yield _by_engine(key, description, counts, CounterMetricFamily)
+        sizes = {name: report.capacity for name, report in reports.items() if report.capacity}
+        yield _by_engine("cache_capacity_tokens", "Tokens that its KV cache holds.", sizes)
 
     def _engines(self) -> Iterator[Metric]:
         loads: Counter[str] = Counter()
@@ -98,8 +126,13 @@ def _histogram(name: str, description: str, seconds: Histogram) -> Metric:
     return HistogramMetricFamily(name, description, buckets=list(buckets), sum_value=seconds.total)
 
 
-def _by_engine(key: str, description: str, values: dict[str, float]) -> Metric:
-    gauge = GaugeMetricFamily(f"tokenwire_engine_{key}", description, labels=("engine",))
+def _by_engine(
+    key: str,
+    description: str,
+    values: Mapping[str, float],
+    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+) -> Metric:
+    metric = kind(f"tokenwire_engine_{key}", description, labels=("engine",))
     for name, value in values.items():
-        gauge.add_metric((name,), value)
-    return gauge
+        metric.add_metric((name,), value)
+    return metric

@@ -17,6 +17,8 @@ from gateway.generation.planning import Planner, not_served
 from gateway.generation.runtime import Runtime
 from gateway.threads import run_sized
 
+_CACHE_KEY_ENDS = 256
+
 
 class ServedModel:
     """One model and its pool. It exists once an engine has said what the model is."""
@@ -35,6 +37,7 @@ class ServedModel:
         self.runtime = runtime
         self.tokenizer = runtime.tokenizer
         self.pool = runtime.pool
+        self.dispatcher = runtime.dispatcher
         self.dialect = dialect
         self.planner = Planner(info, self.tokenizer, self.pool, runtime.admission.max_choices)
         self.since = int(time.time())
@@ -55,8 +58,10 @@ class ServedModel:
         given_as_ids: bool = False,
         param: str = "prompt",
     ) -> Job:
-        """As `Planner.plan`, once the caller's trace and its key's salt are in `options`."""
+        """As `Planner.plan`, once the caller's trace, salt and hint are in `options`."""
         options.traceparent = caller.traceparent
+        if options.cache_key and options.hint is None:
+            options.hint = f"{caller.owner} {_shortened(options.cache_key)}"
         if self._salts_by_key:
             salt = f"{caller.owner} {options.cache_salt or ''}"
             options.cache_salt = sha256(salt.encode()).hexdigest()
@@ -71,6 +76,13 @@ class ServedModel:
             work_per_id * len(job.resume_from) + 16 * len(job.requests) + job.engine_bytes // 64,
             lambda: Generation(job, self.runtime, caller.owner, caller.arrived),
         )
+
+
+def _shortened(key: str) -> str:
+    """A long key is known by its ends and its length. Two that are confused only share a hint."""
+    if len(key) <= 2 * _CACHE_KEY_ENDS:
+        return key
+    return f"{key[:_CACHE_KEY_ENDS]} {len(key)} {key[-_CACHE_KEY_ENDS:]}"
 
 
 class Models:

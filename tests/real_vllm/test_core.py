@@ -13,7 +13,7 @@ import pytest
 from gateway.engines.base import EngineRequest, Fault, Sampling
 from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.engines.vllm.engine import VllmEngine
-from gateway.generation.failover import new_request_id
+from gateway.generation.dispatcher import new_request_id
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
 from harness.servers import MODEL

@@ -18,7 +18,6 @@ from gateway import pacing
 from gateway.engines.model_info import ModelInfo
 from gateway.http.chunk_writer import UnframedWriter
 from gateway.http.connection import SCOPE_KEY
-from gateway.scheduling.pool import Pool
 from gateway.server.assembly import Gateway
 from gateway.settings import Settings
 from tests.support.memory_engine import MemoryEngine
@@ -155,7 +154,7 @@ class MemoryGateway(httpx.BaseTransport):
 
     def add_model(self, name, tokenizer, engines=1, **info):
         """Returns the model's pool. `info` has further fields of `ModelInfo`."""
-        pool = Pool()
+        pool = self.parts.new_pool()
         pool.ready = self.new_engines(engines)
         sizes = {"context_length": 4096, "vocab_size": tokenizer.vocab_size + PADDING_ROWS}
         self.parts.add_model(pool, ModelInfo(names=[name], root=name, **sizes | info), tokenizer)
@@ -184,6 +183,8 @@ class MemoryGateway(httpx.BaseTransport):
         """Skip ahead, and give every generation the tick that the process's clock would."""
         self.loop.now += seconds
         self.settle()
+        for model in self.parts.models:
+            self.call(model.dispatcher.tick)
         self.call(lambda: self.parts.admission.tick(time.monotonic() + self.loop.now))
 
     def start(self, path, body, headers=None):

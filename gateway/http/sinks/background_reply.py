@@ -40,6 +40,10 @@ class BackgroundReply(KeptStream):
         self._waiting: deque[bytes] = deque()
         self._has_news = asyncio.Event()
 
+    @property
+    def held_seconds(self) -> float | None:
+        return self._generation.held_seconds
+
     async def start(self) -> None:
         """Raises if the job is refused at once."""
         self.keeper.add(self)

@@ -52,6 +52,7 @@ class ConnectedReply:
             finally:
                 self._abort()
                 self._exchange.usage = self._usage()
+                self._exchange.held_seconds = generation.held_seconds
                 generation.dispose()
 
     async def _respond(self) -> None:

@@ -62,7 +62,7 @@ class ResumableReply(KeptStream):
         usage = self._generation.usage()
         assert self._request is not None
         request, self._request = self._request, None
-        request.usage = usage
+        request.usage, request.held_seconds = usage, self._generation.held_seconds
         if request.outlives_reply:
             request.outcome = error.code if error else "ok"
             request.release()
@@ -72,6 +72,8 @@ class ResumableReply(KeptStream):
         asyncio.get_running_loop().call_soon(self._generation.dispose)  # Only events are kept.
 
     def tick(self, now: float) -> None:
+        if self._generation.held_choices:
+            self._gate.held()
         for reader in self.readers:
             if reader.is_quiet(now):
                 reader.send_comment()

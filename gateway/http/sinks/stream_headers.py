@@ -46,6 +46,10 @@ class HeaderGate:
         if not self._unanswered:
             self._open()
 
+    def held(self) -> None:
+        """The scheduler holds the job, so its engine may not answer for minutes."""
+        self._open()
+
     def ended(self, error: ApiError | None) -> None:
         self._error = error
         self._open()

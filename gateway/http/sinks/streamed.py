@@ -75,6 +75,8 @@ class StreamedReply(ConnectedReply):
         self._wake()
 
     def tick(self, now: float) -> None:
+        if self._generation.held_choices:
+            self._gate.held()
         if self._is_behind or self._answer.keeps_output:
             super().tick(now)
         if self._is_behind or self._ended.done():

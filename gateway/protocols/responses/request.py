@@ -92,6 +92,7 @@ def _options(body: ResponsesRequest) -> GenerationOptions:
         message = "prewarm is not supported. Ask for one output token to fill the cache."
         raise BadRequestError(message, "prompt_cache_options.prewarm")
     options = decode_options(body)
+    options.cache_key = body.prompt_cache_key
     options.max_tokens = body.max_output_tokens or body.max_tokens
     if body.truncation == "auto" and options.truncation is None:
         options.truncation = Truncation(None, "left", by_messages=True)

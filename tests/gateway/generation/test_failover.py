@@ -247,7 +247,7 @@ def test_choices_share_one_allowance_of_broken_engines(gateway):
     spare.script = [HANG]
     in_turn = iter([*engines, spare, spare, spare])
 
-    with mock.patch.object(gateway.pool, "choose", lambda *_: next(in_turn)):
+    with mock.patch.object(gateway.pool, "candidates", lambda *_: [next(in_turn)]):
         reply = gateway.start("/v1/generate", {"prompt": PROMPT, "n": 3})
         for _ in range(4):
             gateway.pass_time(1)
