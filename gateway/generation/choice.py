@@ -55,6 +55,7 @@ class Choice:
         "_fast_path",
         "_fast_path_ends",
         "_generation",
+        "_has_begun",
         "_index",
         "_last_step",
         "_max_tokens",
@@ -99,6 +100,8 @@ class Choice:
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
+        self._has_begun = False
+        """Whether the scheduler has heard of the present engine's first id."""
         self._stream: StopWatcher | None = None
         if job.make_stop_watcher:
             self._stream = job.make_stop_watcher()
@@ -189,7 +192,9 @@ class Choice:
         """Take any delta that the fast path does not. False if it ended the output."""
         if self.finished:
             return False
-        self._request.hear(delta)
+        if not self._has_begun or delta.cached_tokens is not None:
+            self._has_begun = True
+            self._request.hear(delta)
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
         return self._pass_on(update, delta)
@@ -276,4 +281,4 @@ class Choice:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
             raise
         self._submitted_after = self._last_step
-        self._fast_path = None  # The scheduler must hear of the next engine's first id.
+        self._has_begun, self._fast_path = False, None

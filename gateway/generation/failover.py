@@ -112,7 +112,7 @@ class FailoverRequest:
         self._submit(engines, listener, None if self._output else waiter)
 
     def hear(self, delta: Delta) -> None:
-        """For each delta that does not take the fast path."""
+        """As `Dispatcher.hear`, for the present engine."""
         assert self._submission is not None
         self._runtime.dispatcher.hear(self._submission, delta)
 
