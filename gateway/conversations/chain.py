@@ -73,6 +73,13 @@ class Chain:
         with self._conversations.answering(self._earlier.last_id or turn.id, turn, 1):
             yield turn.headers()
 
+    async def keep_alive(self) -> None:
+        """Until this is cancelled, the earlier replies do not expire."""
+        conversations, last_id = self._conversations, self._earlier.last_id
+        await conversations.keep_using(
+            lambda: conversations.replies.use(self._caller.owner, last_id)
+        )
+
     def turn_fields(
         self,
         turn: OpenTurn,

@@ -76,6 +76,15 @@ class Conversation:
                     raise _not_found()
                 yield tree, seen
 
+    async def keep_alive(self) -> None:
+        """Until this is cancelled, the conversation does not expire."""
+
+        async def read() -> None:
+            with self.caller.holding() as hold:
+                await self.conversations.store.read(self.name, hold)
+
+        await self.conversations.keep_using(read)
+
     async def delete(self) -> None:
         if not await self.conversations.store.delete(self.name):
             raise _not_found()

@@ -10,8 +10,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from time import monotonic
 
 from gateway.caller import Hold
@@ -78,6 +78,13 @@ class Conversations:
             self._answering[place] -= 1
             if not self._answering[place]:
                 del self._answering[place]
+
+    async def keep_using(self, use: Callable[[], Awaitable[object]]) -> None:
+        """Until this is cancelled, so that what `use` reads from the store does not expire."""
+        while True:
+            await asyncio.sleep(self._limits.lifetime / 4)
+            with suppress(ApiError):
+                await use()
 
     async def commit(
         self,

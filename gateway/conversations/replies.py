@@ -127,13 +127,17 @@ class Replies:
 
     async def through(self, owner: str, reply_id: str, hold: Hold) -> list[Fields]:
         """The records of a reply, and of all before and after it, parents first."""
-        if not (ids := await self._use(owner, reply_id)):
+        if not (ids := await self.use(owner, reply_id)):
             return []
         ids += await self._store.after(owner, reply_id, MAX_RECORDS + 1 - len(ids))
         if len(ids) > MAX_RECORDS:
             message = f"Over {MAX_RECORDS} replies lead to or follow this one. Name a later one."
             raise ApiError(413, "conversation_too_large", message)
         return await self._read(owner, ids, (RECORD, MODEL), hold)
+
+    async def use(self, owner: str, reply_id: str) -> list[str]:
+        """Renew a reply and all that lead to it. Gives their ids, or none if it is gone."""
+        return await self._store.use(owner, [reply_id]) if _ID.fullmatch(reply_id) else []
 
     async def delete(self, owner: str, reply_id: str, private: Iterable[str]) -> bool:
         """Whether it was there. The `private` documents go even if later replies need the rest."""
@@ -165,11 +169,8 @@ class Replies:
         self, owner: str, reply_id: str, names: Sequence[str], hold: Hold
     ) -> list[Fields]:
         """All of the chain or none of it, as some may go while it is read."""
-        replies = await self._read(owner, await self._use(owner, reply_id), names, hold)
+        replies = await self._read(owner, await self.use(owner, reply_id), names, hold)
         return replies if all(replies) else []
-
-    async def _use(self, owner: str, reply_id: str) -> list[str]:
-        return await self._store.use(owner, [reply_id]) if _ID.fullmatch(reply_id) else []
 
     async def _read(
         self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold

@@ -24,6 +24,7 @@ class Generation:
     __slots__ = (
         "_choices",
         "_open",
+        "_while_held",
         "arrived",
         "broken",
         "held_choices",
@@ -45,6 +46,7 @@ class Generation:
         self.held_choices = 0
         self.held_seconds: float | None = None
         """The longest hold that any of its choices has come out of."""
+        self._while_held: asyncio.Task[None] | None = None
         self._open = 0
         self._choices = [Choice(self, index) for index in range(len(job.requests))]
 
@@ -79,6 +81,7 @@ class Generation:
         """Break the reference cycles, so that memory goes back without a collection."""
         self._choices.clear()
         self.job.requests.clear()
+        self.job.while_held = None
         del self.sink
 
     def usage(self) -> Usage:
@@ -106,10 +109,15 @@ class Generation:
 
     def hold_began(self) -> None:
         self.held_choices += 1
+        if self.job.while_held and not self._while_held:
+            self._while_held = asyncio.create_task(self.job.while_held())
 
     def hold_ended(self, seconds: float) -> None:
         self.held_choices -= 1
         self.held_seconds = max(self.held_seconds or 0.0, seconds)
+        if self._while_held and not self.held_choices:
+            self._while_held.cancel()
+            self._while_held = None
 
     def finish_choice(self, update: Update) -> None:
         self.sink.update(update)

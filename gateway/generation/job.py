@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -40,6 +40,8 @@ class Job:
     """Choices that only their engine can find fault with. Headers wait for its answer to them."""
     hint: str | None = None
     """The client's name for the run that the job belongs to, for the scheduler."""
+    while_held: Callable[[], Coroutine[Any, Any, None]] | None = None
+    """Runs for as long as the scheduler holds any of its choices, and is then cancelled."""
     needs_logprobs: bool = True
     """False if no client asked for them, so that an engine may leave them out."""
     engine_bytes: int = 0

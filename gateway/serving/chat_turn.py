@@ -94,6 +94,8 @@ async def run_chat_turn(
         )
     if recorder:
         answer.commit = partial(_commit, stored, answer.kept)
+    if earlier := conversation or used_chain:
+        answer.job.while_held = earlier.keep_alive
     with stored.answering(stream=turn.stream) if stored else chain.answering(opened) as headers:
         answer.headers = {**answer.headers, **headers}
         await send(answer)
