@@ -96,7 +96,7 @@ class SamplerFields(Schema):
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Requests share cached prefixes only with requests that have the same salt."""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE] = 0
-    """Lower goes first, on a vLLM that schedules by priority."""
+    """Lower goes first: among a key's held requests, and on a vLLM that schedules by priority."""
     model: Annotated[str, Field(max_length=1024)] | None = None
 
 

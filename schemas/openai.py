@@ -46,6 +46,8 @@ class OpenAIRequest(GenerationFields):
     """What each choice carries, as on `/v1/generate`."""
     prompt_logprobs: TopLogprobs | None = None
     """Score each id of the prompt, and this many of the likeliest in its place. Not in a stream."""
+    prompt_cache_key: str | None = None
+    """A hint to the scheduler that requests with the same value share a prefix."""
 
     # Accepted, because they change nothing here.
     user: str | None = None
@@ -53,7 +55,6 @@ class OpenAIRequest(GenerationFields):
     store: bool | None = None
     service_tier: str | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
     request_id: str | None = None

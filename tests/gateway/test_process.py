@@ -145,6 +145,7 @@ def test_a_signal_ends_a_gateway_that_is_still_waiting(new_engine):
     [
         (["--host", "0.0.0.0"], "--allow-anonymous"),
         (["--port", "tcp://10.0.0.1:80"], "TOKENWIRE_PORT"),
+        (["--max-hold", "nan"], "TOKENWIRE_MAX_HOLD): Input should be a finite number"),
         (["--upstream", "ftp://localhost"], "expected http://"),
         (["--upstream", "localhost:1", "--engine", "local"], "not both"),
         (["--engine", "local", "--port", "0", "--", "--tensor-parallel-size", "2"], "vLLM's"),
