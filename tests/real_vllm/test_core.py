@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from gateway.engines.base import EngineRequest, Fault, Sampling
+from gateway.engines.base import CacheReport, EngineRequest, Fault, Sampling
 from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.engines.vllm.engine import VllmEngine
 from gateway.generation.dispatcher import new_request_id
@@ -33,9 +33,8 @@ def run():
 @pytest.fixture(scope="module")
 def core(vllm_here):
     vllm_here.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    return Core(
-        CoreConfig(MODEL, None, ["--max-model-len", "128k", "--max-num-batched-tokens", "128k"])
-    )
+    options = ["--max-model-len", "128k", "--max-num-batched-tokens", "128k", "--disable-log-stats"]
+    return Core(CoreConfig(MODEL, None, options))
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +97,19 @@ def test_two_million_prompt_scores_make_no_objects_until_read(engine, run):
         assert [score.top[0][0] for score in delta.prompt_scores] == prompt[1:]
 
     run(scenario())
+
+
+def test_the_cache_report_needs_no_statistics(engine, run, core, monkeypatch):
+    async def scenario():
+        before = engine.cache_report()
+        for logprobs in (None, 1):
+            await submit(engine, list(range(900, 1000)), max_tokens=3, logprobs=logprobs)[1]
+        expected = CacheReport(1 << 20, before.prompt_tokens + 200, before.cached_tokens + 64, 0)
+        assert engine.cache_report() == expected and not engine.stats()
+
+    run(scenario())
+    monkeypatch.setattr(core.config.cache_config, "enable_prefix_caching", False)
+    assert engine.cache_report().capacity == 0
 
 
 def test_a_backlog_takes_two_threads_blocks_no_one_and_ends_when_aborted(engine, run, checks):

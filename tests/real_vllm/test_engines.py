@@ -1,12 +1,19 @@
+import asyncio
 import json
 
 import pytest
 
+from gateway.engines.link import LinkEngine
+from gateway.engines.vllm_http import VllmHttpEngine
 from harness.servers import MODEL, eventually, tokenwire, vllm_serve
+from tests.gateway.engines.peers import opened, report_when
 from tests.support.contract import EngineContract
 from tests.support.sse import generate, refusal
 
 pytestmark = pytest.mark.vllm
+
+ENDLESS = {"prompt": [500], "max_tokens": 8000}
+STANDIN_CACHE_TOKENS = 1 << 20
 
 
 class TestVllm(EngineContract):
@@ -55,6 +62,26 @@ def test_cached_tokens(server):
     assert cached(n=3) == 0
     assert 256 <= cached() == cached(max_tokens=1) < 300
     assert cached(cache_salt="other") == 0
+
+
+def test_the_cache_report_counts_whole_prompts_of_other_clients(server):
+    """The engine object here sends nothing. All of the traffic is the gateway's."""
+    prompt = [len(server.way), *range(3001, 3300)]
+
+    async def run():
+        kind = LinkEngine if server.way in ("in process", "link") else VllmHttpEngine
+        async with opened(kind, server.url if kind is LinkEngine else server.engine.url) as engine:
+            before = await report_when(engine, lambda report: report.requests == 0)
+            usages = [generate(server, prompt=prompt, max_tokens=2).usage for _ in range(2)]
+            after = await report_when(engine, lambda r: r.cached_tokens > before.cached_tokens)
+            with server.http.stream("POST", "/v1/generate", json=ENDLESS | {"n": 3}):
+                await report_when(engine, lambda report: report.requests == 3)
+        assert after.capacity == STANDIN_CACHE_TOKENS
+        assert after.prompt_tokens - before.prompt_tokens == 600
+        cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
+        assert after.cached_tokens - before.cached_tokens == cached >= 256
+
+    asyncio.run(run())
 
 
 def test_eos_and_the_cap_on_logprobs(server):

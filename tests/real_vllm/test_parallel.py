@@ -1,12 +1,15 @@
 """Data parallel 2, tensor parallel 2, and several ids a step."""
 
+import asyncio
 import contextlib
 import signal
 
 import psutil
 import pytest
 
+from gateway.engines.link import LinkEngine
 from harness.servers import MODEL, PATIENT, eventually, standin, tokenwire, vllm_serve
+from tests.gateway.engines.peers import opened, report_when
 from tests.support.contract import EngineContract
 from tests.support.sse import Streamed, generate, read_events
 from tests.support.vllm_processes import are_gone, named
@@ -75,6 +78,13 @@ class TestTwoRanks(SeveralIdsAStep):
         with server.http.stream("POST", "/v1/generate", json=ENDLESS | {"n": 6}):
             eventually(lambda: server.metric("tokenwire_engine_running") == 6, 60)
         eventually(lambda: server.metric("tokenwire_engine_running") == 0, 60)
+
+    def test_the_cache_report_adds_up_the_ranks(self, server):
+        async def run():
+            async with opened(LinkEngine, server.url) as link:
+                return await report_when(link)
+
+        assert asyncio.run(run()).capacity == 2 << 20
 
     def test_one_hung_rank_is_noticed_while_the_other_sends(self, server):
         family = server.family()
