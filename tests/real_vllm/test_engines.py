@@ -44,6 +44,10 @@ def test_settings_reach_the_worker(server):
     assert settings_in_the_worker(server, prompt).items() >= sampling.items()
 
 
+def test_priority_is_taken_under_the_default_policy(server):
+    assert generate(server, prompt=[500], max_tokens=2, priority=-3).ids == [500, 500]
+
+
 def test_logit_bias_arrives_or_is_refused(server):
     prompt = [500, len(server.way)]
     body = {"prompt": prompt, "max_tokens": 1, "logit_bias": {"7": 2}}
@@ -71,13 +75,16 @@ def test_the_cache_report_counts_whole_prompts_of_other_clients(server):
     async def run():
         kind = LinkEngine if server.way in ("in process", "link") else VllmHttpEngine
         async with opened(kind, server.url if kind is LinkEngine else server.engine.url) as engine:
+            with server.http.stream("POST", "/v1/generate", json=ENDLESS | {"n": 7}):
+                await report_when(engine, lambda report: report.requests == 7)
             before = await report_when(engine, lambda report: report.requests == 0)
             usages = [generate(server, prompt=prompt, max_tokens=2).usage for _ in range(2)]
-            after = await report_when(engine, lambda r: r.cached_tokens > before.cached_tokens)
-            with server.http.stream("POST", "/v1/generate", json=ENDLESS | {"n": 3}):
-                await report_when(engine, lambda report: report.requests == 3)
+            await report_when(engine, lambda report: report.cached_tokens > before.cached_tokens)
+            after = await report_when(
+                engine, lambda r: r.prompt_tokens >= before.prompt_tokens + 600
+            )
         assert after.capacity == STANDIN_CACHE_TOKENS
-        assert after.prompt_tokens - before.prompt_tokens == 600
+        assert after.prompt_tokens - before.prompt_tokens <= 607  # The seven may be counted late.
         cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
         assert after.cached_tokens - before.cached_tokens == cached >= 256
 

@@ -92,8 +92,6 @@ class RequestConverter:
 
     def _why_the_config_forbids(self, request: EngineRequest) -> str | None:
         config = self._core.config
-        if request.priority and config.scheduler_config.policy != "priority":
-            return "priority needs vLLM's --scheduling-policy priority."
         scores_prompt = request.sampling.prompt_logprobs is not None
         if scores_prompt and config.cache_config.kv_sharing_fast_prefill:
             return "A prompt's logprobs would be wrong under vLLM's --kv-sharing-fast-prefill."
