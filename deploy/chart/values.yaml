@@ -29,7 +29,7 @@ gateway:
   # Build the Dockerfile's `gateway` target, and push it where the cluster can pull it.
   image: tokenwire:0.1.0
   replicas: 2
-  # More options of `tokenwire serve`, and more environment variables.
+  # More options of `tokenwire serve`, such as ["--max-hold", "0"], and more variables.
   args: []
   env: []
   resources:
@@ -74,6 +74,18 @@ engine:
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   podAnnotations: {}
+  # Adds engines when the histories in use outgrow their KV caches. `replicas` is then the fewest.
+  # It needs KEDA, and a Prometheus that reads the gateways as monitoring.serviceMonitor does.
+  autoscaling:
+    enabled: false
+    prometheusUrl: ""
+    maxReplicas: 4
+    # The working set over the caches' capacity that it aims at.
+    targetRatio: 0.8
+    # How long fewer engines must have been enough before one is removed. At most 60.
+    scaleDownMinutes: 30
+    # More fields of KEDA's Prometheus trigger, such as `authenticationRef` and `metadata.authModes`.
+    trigger: {}
 
 conversations:
   # Your own Valkey or Redis, for conversations, stored responses and threads: its URL, or a Secret

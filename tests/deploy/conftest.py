@@ -6,9 +6,10 @@ import pytest
 from harness.servers import Process, eventually, free_port
 
 CUSTOM_KINDS = {
-    "ServiceMonitor": "monitoring.coreos.com",
-    "PrometheusRule": "monitoring.coreos.com",
-    "HTTPRoute": "gateway.networking.k8s.io",
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
 }
 
 
@@ -41,8 +42,9 @@ def certificate(tmp_path_factory):
     return folder / "cert.pem", folder / "key.pem"
 
 
-def definition_of(kind, group):
+def definition_of(kind, api_version):
     """Enough for the API server to take the kind. Its fields are not checked."""
+    group, version = api_version.split("/")
     plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
@@ -56,7 +58,7 @@ def definition_of(kind, group):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }
 
@@ -106,8 +108,8 @@ def cluster(tmp_path_factory, certificate):
             90,
             0.5,
         )
-        for kind, group in CUSTOM_KINDS.items():
-            run("kubectl", "create", "-f", "-", stdin=json.dumps(definition_of(kind, group)))
+        for kind in CUSTOM_KINDS.items():
+            run("kubectl", "create", "-f", "-", stdin=json.dumps(definition_of(*kind)))
         run("kubectl", "wait", "--for", "condition=established", "crd", "--all")
         run(
             "kubectl", "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"

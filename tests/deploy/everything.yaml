@@ -9,6 +9,7 @@ engine:
   args: [--max-model-len, 1048576]
   cache: { existingClaim: models }
   runtimeClassName: nvidia
+  autoscaling: { enabled: true, prometheusUrl: "http://prometheus:9090", targetRatio: 0.7 }
 conversations: { store: "redis://valkey:6379" }
 networkPolicy:
   alsoAllow: [{ namespaceSelector: { matchLabels: { name: monitoring } } }]

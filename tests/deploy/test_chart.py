@@ -11,27 +11,17 @@ import redis
 import yaml
 
 from gateway.settings import Settings
+from harness.prefix_cache import PrefixCache
 from harness.scripted import chain, chained, paced
-from harness.servers import BIN, FORK_CORE, ROOT, Process, eventually, free_port, standin
+from harness.servers import BIN, FORK_CORE, Process, eventually, free_port, standin
+from tests.deploy.rendering import AUTOSCALED, CHART, render, run, scaled_object
 from tests.support.responses import checked_events
 from tests.support.sse import Streamed, generate, read_events, refusal
 
 pytestmark = pytest.mark.tools
 
-CHART = ROOT / "deploy/chart"
 EVERYTHING = ("--values", Path(__file__).with_name("everything.yaml"))
 OUTSIDE = ("--set", "engine.kind=none,engine.upstreams={http://a:8000},auth.existingSecret=keys")
-
-
-def run(*command, stdin=None):
-    result = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def render(*options):
-    documents = yaml.safe_load_all(run("helm", "template", "tokenwire", CHART, *options))
-    return {(d["kind"], d["metadata"]["name"]): d for d in documents if d}
 
 
 def start(objects, name, port, swaps, more_env=None):
@@ -106,6 +96,40 @@ def test_the_key_is_kept_across_upgrades(cluster):
     assert key() == first and len(set(first.values())) == 3
 
 
+def test_an_api_server_takes_the_autoscaler_that_keda_would_make(cluster):
+    spec = scaled_object("--set", "engine.replicas=2,engine.autoscaling.scaleDownMinutes=60")
+    config = spec["advanced"]["horizontalPodAutoscalerConfig"]
+    autoscaler = {
+        "apiVersion": "autoscaling/v2",
+        "kind": "HorizontalPodAutoscaler",
+        "metadata": {"name": config["name"]},
+        "spec": {
+            "scaleTargetRef": spec["scaleTargetRef"],
+            "minReplicas": spec["minReplicaCount"],
+            "maxReplicas": spec["maxReplicaCount"],
+            "behavior": config["behavior"],
+        },
+    }
+    command = ("kubectl", "create", "--dry-run=server", "-o", "json", "-f", "-")
+    taken = json.loads(cluster(*command, stdin=json.dumps(autoscaler)).stdout)["spec"]
+    assert (taken["minReplicas"], taken["maxReplicas"]) == (2, 4)
+    assert taken["behavior"]["scaleDown"]["stabilizationWindowSeconds"] == 3600
+
+
+def test_an_upgrade_leaves_the_number_of_engines_alone(cluster):
+    engines = "deployment/scaled-tokenwire-engines"
+
+    def upgrade(values):
+        cluster("helm", "upgrade", "--install", "scaled", CHART, "--set", values)
+        return int(cluster("kubectl", "get", engines, "-o", "jsonpath={.spec.replicas}").stdout)
+
+    assert upgrade("engine.replicas=3") == 3
+    assert upgrade(f"{AUTOSCALED},engine.replicas=2") == 3
+    cluster("kubectl", "scale", engines, "--replicas", 4)
+    assert upgrade(f"{AUTOSCALED},engine.replicas=2,model=other/model") == 4
+    assert "replicas" not in render("--set", AUTOSCALED)["Deployment", "tokenwire-engines"]["spec"]
+
+
 @pytest.mark.parametrize("wrong", ["gateway.replica=3", "engine.kind=other", "engine.kind=none"])
 def test_wrong_values_are_refused(wrong):
     with pytest.raises(AssertionError, match=r"replica|kind"):
@@ -117,11 +141,27 @@ def test_large_numbers_reach_the_engine_as_integers():
     assert pod["containers"][0]["args"][-2:] == ["--max-model-len", "1048576"]
 
 
-def test_alerts_and_dashboard(gateway, tmp_path):
+def test_routes_outlast_a_hold():
+    objects = render(*EVERYTHING)
+    annotations = objects["Ingress", "tokenwire"]["metadata"]["annotations"]
+    seconds = int(annotations["nginx.ingress.kubernetes.io/proxy-read-timeout"])
+    assert seconds > 2 * Settings().max_hold
+    rules = objects["HTTPRoute", "tokenwire"]["spec"]["rules"]
+    assert [rule["timeouts"] for rule in rules] == [{"request": "0s"}] * 2
+
+
+def test_stock_engines_count_cached_tokens():
+    pod = render()["Deployment", "tokenwire-engines"]["spec"]["template"]["spec"]
+    assert "--enable-prompt-tokens-details" in pod["containers"][0]["args"]
+
+
+def test_alerts_and_dashboard(new_engine, new_gateway, tmp_path):
     objects = render(*EVERYTHING)
     rules = objects["PrometheusRule", "tokenwire"]["spec"]
     dashboard = json.loads(objects["ConfigMap", "tokenwire-dashboard"]["data"]["tokenwire.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    (trigger,) = objects["ScaledObject", "tokenwire-engines"]["spec"]["triggers"]
+    queries.append(trigger["metadata"]["query"])
     as_rules = [
         {"record": f"q{i}", "expr": q.replace("$__rate_interval", "5m")}
         for i, q in enumerate(queries)
@@ -130,10 +170,12 @@ def test_alerts_and_dashboard(gateway, tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.dump(rules))
     run("promtool", "check", "rules", tmp_path / "rules.yaml")
 
+    gateway = new_gateway([new_engine(cache=PrefixCache(1024))])
     generate(gateway, prompt="a", max_tokens=2)
+    eventually(lambda: gateway.metric("tokenwire_engine_cache_capacity_tokens"))
     exposed = gateway.http.get("/metrics").text
     run("promtool", "check", "metrics", stdin=exposed)
-    used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules)))
+    used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules))) - {"tokenwire_working_set_ratio"}
     assert len(used) > 8 and used <= set(re.findall(r"^\w+", exposed, re.MULTILINE))
 
 

@@ -24,7 +24,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: One request in ten waits over 10 s for its first token. The engines have a queue.
+          summary: One request in ten waits over 10 s for its first token. Requests are held or queued.
       - alert: TokenwireGatewayBusy
         expr: |
           rate(process_cpu_seconds_total{job=~".+"}[5m]) > 0.85

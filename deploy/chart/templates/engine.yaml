@@ -12,7 +12,14 @@ metadata:
   name: {{ $name }}
   labels: {{- include "tokenwire.labels" (list . "engine") | nindent 4 }}
 spec:
+  {{- if not ($engine.autoscaling | default dict).enabled }}
   replicas: {{ $engine.replicas }}
+  {{- else }}
+  {{- /* An upgrade that only removed this field would end all engines but one. */}}
+  {{- with lookup "apps/v1" "Deployment" .Release.Namespace $name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- end }}
   strategy:
     # Waiting for a new pod before ending an old one would wait for ever with no spare GPU.
     rollingUpdate: { maxUnavailable: 1, maxSurge: 1 }

@@ -50,7 +50,7 @@ spec:
         {{- range $list }}
         - path: { type: {{ ternary "Exact" "PathPrefix" (eq $kind "exact") }}, value: {{ . }} }
         {{- end }}
-      timeouts: { request: 0s } # No limit, since a stream may last for many minutes.
+      timeouts: { request: 0s } # No limit, since a hold or a stream may last for many minutes.
       backendRefs:
         - { name: {{ $name }}, port: {{ $.Values.service.port }} }
     {{- end }}
