@@ -1,0 +1,48 @@
+"""A sample of a prompt's ids, from which two prompts' common prefix can be told.
+
+Reading every id of a long prompt takes milliseconds. A sketch has all of the first 256 ids, and
+then 128 evenly spaced ones from each doubling of the length. So it has 1,350 of 100,000, and it
+places a difference to within a hundredth of its position. A change of a few ids that moves no later
+id can be missed. That costs only a wrong guess at what is cached: the engine compares every id
+itself.
+"""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+
+from gateway.engines.base import EngineRequest
+
+SAMPLE_BYTES = 4
+_PER_DOUBLING = 128
+
+
+def sketch_of(request: EngineRequest) -> bytes:
+    """The first sample stands for the adapter and the salt, as those share no cached prefix."""
+    prompt = request.prompt
+    samples = [zlib.crc32(repr((request.adapter, request.cache_salt)).encode())]
+    samples += prompt[:_PER_DOUBLING]
+    start = _PER_DOUBLING
+    while start < len(prompt):
+        samples += prompt[start : 2 * start : start // _PER_DOUBLING]
+        start *= 2
+    return array("I", samples).tobytes()
+
+
+def tokens_in(sketch_bytes: int) -> int:
+    """The most ids that a prompt can have if its sketch is this long."""
+    doublings, rest = divmod(max(sketch_bytes // SAMPLE_BYTES - 1, 0), _PER_DOUBLING)
+    return (_PER_DOUBLING + rest) << (doublings - 1) if doublings else rest
+
+
+def common_bytes(one: bytes, other: bytes) -> int:
+    """The length of the whole samples with which both start."""
+    same, most = 0, min(len(one), len(other)) // SAMPLE_BYTES
+    while same < most:
+        middle = (same + most + 1) // 2
+        if one.startswith(other[: middle * SAMPLE_BYTES]):
+            same = middle
+        else:
+            most = middle - 1
+    return same * SAMPLE_BYTES
