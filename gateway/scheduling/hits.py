@@ -1,0 +1,108 @@
+"""Checks the model of an engine's cache against the hits that the engine reports."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gateway.engines.base import CacheReport
+
+# Evidence is weighed by the prompt tokens that have passed since, in multiples of the cache's size.
+_HALF_LIFE = 2
+_DOUBT_LASTS = 64
+# These are shares of the prompts' tokens.
+_LOSS = 0.02
+_REUSE = 0.2
+_ALONE = 0.8
+
+
+class Guess(NamedTuple):
+    """What the model said of a prompt, or the sum for many. Each counts tokens from the start."""
+
+    length: float
+    shared: float
+    """Cached, and common to many runs."""
+    cached: float
+    known: float
+    """Sent before, whether or not it is still cached."""
+
+
+class HitRecord:
+    """Compares recent guesses with real hits.
+
+    A request's own count of cached tokens is the best evidence. Without those, the engine's totals
+    stand in, although they include its other clients.
+    """
+
+    def __init__(self) -> None:
+        self.is_losing = False
+        """Whether the model and the engine agree that histories are being computed again."""
+        self.reuse = 0.0
+        """Of the tokens after shared prefixes, the part that was sent before."""
+        self.own_share = 1.0
+        """This gateway's part of the engine's prompt tokens."""
+        self.has_counts = False
+        self._doubt = 0.0
+        self._last: CacheReport | None = None
+        self._guessed = Guess(0, 0, 0, 0)
+        self._counted = self._hit = self._own = self._all = 0.0
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the gateway sees about all of the engine's requests."""
+        return self.own_share > _ALONE
+
+    @property
+    def has_reuse(self) -> bool:
+        return self.reuse > _REUSE
+
+    @property
+    def keeps_less(self) -> bool:
+        """Whether the engine lately lost much that it had room for, by its stated size."""
+        return self._doubt > 0
+
+    def prefilled(self, length: int) -> None:
+        self._own += length
+
+    def add(self, guess: Guess, cached_tokens: int | None) -> None:
+        self._guessed = Guess(*map(sum, zip(self._guessed, guess, strict=True)))
+        if cached_tokens is not None:
+            self._counted += guess.length
+            self._hit += cached_tokens
+
+    def read(self, report: CacheReport) -> float:
+        """Judge anew. Returns this gateway's part of what was computed again since the last."""
+        last, self._last = self._last, report
+        if last is None or not report.capacity or report.prompt_tokens < last.prompt_tokens:
+            self._fade(0)
+            return 0
+        prompts = report.prompt_tokens - last.prompt_tokens
+        hits = report.cached_tokens - last.cached_tokens
+        self._all += prompts
+        if not self.has_counts:
+            self._counted += prompts
+            self._hit += hits
+        self._doubt -= prompts / report.capacity
+        lost = 0.0
+        if self._guessed.length and self._counted and self._all:
+            self.own_share = min(max(self._own / self._all, 0.01), 1.0)
+            self._judge(report.capacity)
+            # What is new to this gateway includes the turns that other replicas took.
+            new = (1 - self._guessed.known / self._guessed.length) * self.own_share
+            lost = (prompts * (1 - new) - hits) * self.own_share
+        self._fade(0.5 ** (prompts / (_HALF_LIFE * report.capacity)))
+        return lost
+
+    def _judge(self, capacity: int) -> None:
+        _, shared, cached, known = (tokens / self._guessed.length for tokens in self._guessed)
+        hit = self._hit / self._counted
+        self.is_losing = known - max(hit, cached) > _LOSS
+        self.reuse = (known - shared) / (1 - shared) if shared < 1 else 0.0
+        if cached - shared > _REUSE and self._all > capacity:  # Or there is too little to tell by.
+            self._doubt = _DOUBT_LASTS if hit - shared < (cached - shared) / 2 else 0
+
+    def _fade(self, kept: float) -> None:
+        self._guessed = Guess(*(tokens * kept for tokens in self._guessed))
+        self._counted *= kept
+        self._hit *= kept
+        self._own *= kept
+        self._all *= kept
