@@ -1,14 +1,27 @@
-"""Decides where each request goes, and when."""
+"""Decides where each request goes, and when.
+
+When more histories are live than a cache holds, each is evicted just before its next turn, and the
+engine prefills everything. So a turn whose history is cached goes straight through, and one that
+would evict others waits until an engine has room, or has time to spare, or until `max_hold` is up.
+"""
 
 from __future__ import annotations
 
-from collections import deque
+import heapq
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gateway.engines.base import Engine
-from gateway.scheduling.routers import PrefixRouter, RoundRobinRouter
+from gateway.scheduling.gate import Gate, Stay
+from gateway.scheduling.pauses import Pauses
+from gateway.scheduling.queue import HoldQueue
+from gateway.scheduling.routing import Option, in_order
 from gateway.scheduling.ticket import Ticket
+
+# How far one decision looks for a request that fits, so that a long queue costs no more.
+_OWNERS_TRIED = 8
+_TICKETS_TRIED = 64
 
 
 class Figures(NamedTuple):
@@ -25,19 +38,40 @@ class Scheduler:
     """Routes and holds one pool's requests. It calls nothing back, and the time is passed in."""
 
     def __init__(self, max_hold: float = 0.0, *, follows_prefixes: bool = True) -> None:
-        self._router = PrefixRouter() if follows_prefixes else RoundRobinRouter()
-        self._held: deque[Ticket] = deque()
+        self._max_hold = max_hold
+        self._follows_prefixes = follows_prefixes
+        self._turn = 0
+        self._pauses = Pauses()
+        self._gates: dict[Engine, Gate] = {}
+        self._queue = HoldQueue(max_hold)
+        self._stays: dict[Ticket, tuple[Gate, Stay]] = {}
 
     @property
     def next_deadline(self) -> float | None:
         """When the oldest held request is due. None if nothing is held."""
-        return None
+        return self._queue.oldest.arrived + self._max_hold if self._queue else None
 
     def place(
         self, ticket: Ticket, engines: Sequence[Engine], now: float, *, may_wait: bool
     ) -> None:
         """Set the ticket's engine to one of `engines`, or hold it."""
-        ticket.engine = self._router.choose(engines, ticket.request, ticket.hint)
+        if not self._follows_prefixes:
+            self._turn += 1
+            engines = [engines[self._turn % len(engines)]]
+        options = self._options(ticket, engines, now)
+        last = max(options, key=lambda option: option.match.known).match
+        if last.is_next_turn:
+            self._pauses.add(now - last.last.last_used)
+        options = in_order(ticket, options)
+        _, gate, match = first = options[0]
+        if gate.is_cheap(ticket, match) or gate.lets_unknown_pass(ticket, match):
+            self._start(ticket, first, now)
+        elif option := self._fitting(ticket, options, takes_slack=not self._queue):
+            self._start(ticket, option, now)
+        elif may_wait and self._max_hold:
+            self._queue.add(ticket, now)
+        else:
+            self._start(ticket, _least_full(ticket, options), now)
 
     def release(
         self, engines: Sequence[Engine], now: float, *, at_once: bool = False
@@ -46,18 +80,122 @@ class Scheduler:
 
         Its engine is None if none of them has its adapter. With `at_once`, every ticket is due.
         """
-        return None
+        if not self._queue:
+            return None
+        ticket, option = self._queue.oldest, None
+        if not engines or at_once or now >= ticket.arrived + self._max_hold:
+            if options := self._options(ticket, _with_adapter(ticket, engines), now):
+                option = _least_full(ticket, in_order(ticket, options))
+        elif found := self._next_to_go(engines, now):
+            ticket, option = found
+        else:
+            return None
+        self._queue.take(ticket)
+        if option is not None:
+            self._start(ticket, option, now)
+        return ticket
 
     def begin(self, ticket: Ticket, now: float) -> None:
         """Its first id has come."""
+        gate, stay = self._stays[ticket]
+        gate.begin(stay, now)
 
     def end(
         self, ticket: Ticket, now: float, output_tokens: int, cached_tokens: int | None
     ) -> None:
         """It has left its engine or the queue, for any reason. Harmless if called again."""
+        if ticket.serial:
+            self._queue.withdraw(ticket, now)
+        elif ticket in self._stays:
+            gate, stay = self._stays.pop(ticket)
+            gate.end(stay, now, output_tokens, cached_tokens)
 
     def observe(self, engines: Sequence[Engine], now: float) -> None:
         """Read the reports of all engines that are ready. Call it about once a second."""
+        self._gates = {engine: self._gate(engine, now) for engine in engines}
+        for engine, gate in self._gates.items():
+            gate.observe(engine.cache_report(), bool(self._queue))
+            gate.is_holding &= bool(self._max_hold)
 
     def figures(self) -> Figures:
-        return Figures(0, 0, 0)
+        gates = [gate for gate in self._gates.values() if gate.capacity]
+        capacity, own = sum(g.capacity for g in gates), sum(g.cache.capacity for g in gates)
+        wanted = sum(gate.wanted for gate in gates) + sum(ticket.need for ticket in self._queue)
+        # Other replicas have the rest, in proportion.
+        return Figures(len(self._queue), round(wanted * capacity / own) if own else 0, capacity)
+
+    def _gate(self, engine: Engine, now: float) -> Gate:
+        if (gate := self._gates.get(engine)) is None:
+            gate = self._gates[engine] = Gate(self._pauses)
+        gate.advance(now)
+        return gate
+
+    def _options(self, ticket: Ticket, engines: Sequence[Engine], now: float) -> list[Option]:
+        gates = [(engine, self._gate(engine, now)) for engine in engines]
+        return [
+            Option(e, gate, gate.cache.match(ticket.sketch, ticket.length)) for e, gate in gates
+        ]
+
+    def _room_for(self, owner: str, gate: Gate) -> float:
+        lines, by_owner = self._queue.lines, gate.cache.by_owner
+        owners = max(len(lines) + (owner not in lines), len(by_owner) + (owner not in by_owner))
+        return gate.room_for(owner, owners)
+
+    def _fitting(
+        self, ticket: Ticket, options: list[Option], *, takes_slack: bool
+    ) -> Option | None:
+        """The first engine that the ticket can go to. It also notes what the ticket waits for."""
+        needs = [option.gate.need(ticket, option.match) for option in options]
+        ticket.need, ticket.wanted = min(needs), [option.engine for option in options]
+        for option, need in zip(options, needs, strict=True):
+            if need <= self._room_for(ticket.owner, option.gate):
+                return option
+        return next((o for o in options if takes_slack and o.gate.has_slack()), None)
+
+    def _next_to_go(self, engines: Sequence[Engine], now: float) -> tuple[Ticket, Option] | None:
+        """Owners with the least in the caches choose first. A small prompt may pass a large one."""
+        gates = {engine: self._gate(engine, now) for engine in engines}
+        with_slack = {engine for engine, gate in gates.items() if gate.has_slack()}
+
+        def rank(line: list[Ticket]) -> tuple[int, float]:
+            usage = sum(gate.cache.by_owner[line[0].owner] for gate in gates.values())
+            return usage, line[0].arrived
+
+        lines = heapq.nsmallest(_OWNERS_TRIED, self._queue.lines.values(), key=rank)
+        for line in lines:
+            room = {engine: self._room_for(line[0].owner, gate) for engine, gate in gates.items()}
+            room.update(dict.fromkeys(with_slack, math.inf))
+            most = max(room.values())
+            for ticket in line[:_TICKETS_TRIED]:
+                # What a ticket needs changes with the caches. Only the first is asked every time.
+                if ticket is line[0] or (
+                    ticket.need <= most
+                    and any(ticket.need <= room.get(engine, 0) for engine in ticket.wanted)
+                ):
+                    options = self._options(ticket, _with_adapter(ticket, engines), now)
+                    if options and (option := self._now_fitting(ticket, options)):
+                        return ticket, option
+        # An engine with nothing to do also takes a run that belongs elsewhere.
+        idle = [engine for engine in with_slack if gates[engine].is_idle]
+        options = self._options(lines[0][0], _with_adapter(lines[0][0], idle), now)
+        return (lines[0][0], options[0]) if options else None
+
+    def _now_fitting(self, ticket: Ticket, options: list[Option]) -> Option | None:
+        """Another choice of its prompt may have gone first, and brought the history with it."""
+        options = in_order(ticket, options)
+        if options[0].gate.is_cheap(ticket, options[0].match):
+            return options[0]
+        return self._fitting(ticket, options, takes_slack=True)
+
+    def _start(self, ticket: Ticket, option: Option, now: float) -> None:
+        ticket.engine = option.engine
+        self._stays[ticket] = option.gate, option.gate.start(ticket, option.match, now)
+
+
+def _with_adapter(ticket: Ticket, engines: Sequence[Engine]) -> Sequence[Engine]:
+    adapter = ticket.request.adapter
+    return engines if adapter is None else [e for e in engines if adapter in e.adapters]
+
+
+def _least_full(ticket: Ticket, options: list[Option]) -> Option:
+    return max(options, key=lambda o: o.gate.room - o.gate.need(ticket, o.match))

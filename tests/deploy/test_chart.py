@@ -172,10 +172,10 @@ def test_alerts_and_dashboard(new_engine, new_gateway, tmp_path):
 
     gateway = new_gateway([new_engine(cache=PrefixCache(1024))])
     generate(gateway, prompt="a", max_tokens=2)
-    eventually(lambda: gateway.metric("tokenwire_engine_cache_capacity_tokens"))
+    eventually(lambda: "\ntokenwire_working_set_ratio " in gateway.http.get("/metrics").text)
     exposed = gateway.http.get("/metrics").text
     run("promtool", "check", "metrics", stdin=exposed)
-    used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules))) - {"tokenwire_working_set_ratio"}
+    used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules)))
     assert len(used) > 8 and used <= set(re.findall(r"^\w+", exposed, re.MULTILINE))
 
 

@@ -1,0 +1,68 @@
+"""The order in which a request prefers the engines.
+
+A run stays where its history is. A new one is hashed onto the engines by its first ids of its own,
+after any prefix that many runs share. Replicas learn the same shared prefixes and hash alike, so
+they agree without talking to each other.
+"""
+
+from __future__ import annotations
+
+import zlib
+from hashlib import blake2b
+from typing import NamedTuple
+
+from gateway.engines.base import Engine
+from gateway.scheduling.cache import Match
+from gateway.scheduling.gate import Gate
+from gateway.scheduling.sketch import SAMPLE_BYTES
+from gateway.scheduling.ticket import Ticket
+
+_BLOCK_BYTES = 16 * SAMPLE_BYTES
+"""Replicas may differ by a few ids on where a shared prefix ends, so that is rounded to this."""
+# An engine's load may reach factor * mean + slack. Leaving a cached prefix behind costs a prefill,
+# so a request that has one accepts a busier engine.
+_BOUND = (1.25, 2)
+_BOUND_WITH_PREFIX = (1.5, 8)
+
+
+class Option(NamedTuple):
+    """An engine that could take a request, and what it has of the prompt."""
+
+    engine: Engine
+    gate: Gate
+    match: Match
+
+
+def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
+    """Those that the request should go to, best first. The rest are a last resort."""
+    if len(options) == 1:
+        return options
+    shared = max(option.match.shared_bytes for option in options)
+    own_ids_end = (shared // _BLOCK_BYTES + 2) * _BLOCK_BYTES
+    mean_load = sum(option.engine.load for option in options) / len(options)
+
+    def is_within(bound: tuple[float, int], option: Option) -> bool:
+        # A gate that holds requests limits its engine's load by itself.
+        return option.gate.is_holding or option.engine.load <= bound[0] * mean_load + bound[1]
+
+    if not all(option.gate.hits.is_alone for option in options):
+        # Another replica will get the next turn, and could not know of any other choice.
+        within = [option for option in options if is_within(_BOUND_WITH_PREFIX, option)]
+        return _hashed(ticket.sketch[:own_ids_end], within)[:1]
+
+    key = ticket.sketch[:own_ids_end] if ticket.hint is None else ticket.hint.encode()
+    order = _hashed(key, [option for option in options if is_within(_BOUND, option)])
+    order.sort(key=lambda option: option.gate.need(ticket, option.match) > option.gate.room)
+    home = max(options, key=lambda option: (option.match.cached, option.match.known))
+    has_history = home.match.agreed_bytes > shared and home.match.cached > home.match.known / 2
+    if has_history and is_within(_BOUND_WITH_PREFIX, home):
+        return [home, *(option for option in order if option is not home)]
+    return order
+
+
+def _hashed(key: bytes, options: list[Option]) -> list[Option]:
+    """Rendezvous hashing: when an engine leaves, only its own keys move."""
+    short = zlib.crc32(key)
+    return sorted(
+        options, key=lambda o: blake2b(f"{short} {o.engine.name}".encode(), digest_size=8).digest()
+    )
