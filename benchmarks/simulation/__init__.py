@@ -1,0 +1,1 @@
+"""A fast model of engines and agents, which drives the real scheduler."""
