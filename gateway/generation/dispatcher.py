@@ -8,6 +8,8 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from gateway.engines.base import Delta, Engine, EngineRequest, Listener
 from gateway.errors import ApiError, no_engine
 from gateway.generation.counters import Histogram
@@ -58,6 +60,10 @@ class Submission:
         self.ticket = Ticket(request, owner, hint)
         self.has_begun = self.has_ended = False
         self.cached_tokens: int | None = None
+
+    def drop_prompt(self) -> None:
+        """Once its engine has it. A list of ids takes ten times the memory of an engine's copy."""
+        self.ticket.request = replace(self.ticket.request, prompt=[])
 
 
 class _Held(NamedTuple):

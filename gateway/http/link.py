@@ -204,6 +204,7 @@ class Link:
         wants_scores = request.sampling.prompt_logprobs is not None
         on_delta = self._with_prompt_scores(listener) if wants_scores else listener
         dispatcher.submit(submission, engines, on_delta)
+        submission.drop_prompt()
 
     def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""

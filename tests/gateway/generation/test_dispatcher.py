@@ -85,6 +85,7 @@ def test_a_request_over_a_link_is_counted_and_never_held(gateway, engine):
     link.send(msgspec.msgpack.encode(["a"]))
     assert gateway.pool.scheduler.calls[2:] == [MOVE, BEGIN, ("end", 3, 1)]
     assert engine.load == 1
+    assert (engine.last.prompt, gateway.pool.scheduler.tickets[1].request.prompt) == ([5, 6], [])
 
 
 def test_a_held_request_goes_as_soon_as_another_ends(gateway):
