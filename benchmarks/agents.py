@@ -85,7 +85,7 @@ def run_together(name, case, arms, speed, seconds):
     if (busy := sum(load > SATURATED_PERCENT for load in loads)) > len(loads) / 20:
         print(
             f"Warning: in {name} the CPU was saturated for {busy} s of {len(loads)}, "
-            "so steps took longer than modelled. Lower --speed."
+            "so steps may have been late. Stop other work, or lower --speed."
         )
     return results
 
