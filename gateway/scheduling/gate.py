@@ -19,7 +19,8 @@ _SMALL = 0.005
 _OWED = (-0.05, 0.2)
 
 _INTACT = 0.9
-_SLACK_POWER = 4
+_SLACK_POWER = 8
+_PAUSED = 0.8
 _RECENT = 32  # requests
 
 
@@ -50,7 +51,7 @@ class Gate:
         self._report: CacheReport | None = None
         self._is_reported_idle = False
         self._requests = self._prefilling = self._cold_prefilling = 0
-        self._usual_output = self._usual_seconds = 0.0
+        self._usual_length = self._usual_output = self._usual_seconds = 0.0
         self._prefill_share = 0.0
         """The part of recent time in which a request of ours has awaited its first id."""
         self._time = 0.0
@@ -86,8 +87,8 @@ class Gate:
         # Other replicas' turns fill the rest of the cache.
         self.cache.capacity = math.ceil(self.capacity * self._share)
         # Holding ends the losses, which is no reason to let the whole queue in.
-        has_cause = hits.is_losing or (self.is_holding and has_queue and hits.has_reuse)
-        self.is_holding = has_cause and bool(report and self.capacity) and not hits.keeps_less
+        has_cause = hits.is_losing or (self.is_holding and has_queue)
+        self.is_holding = has_cause and hits.can_gain and bool(report and self.capacity)
 
     def advance(self, now: float) -> None:
         """Call it before any question that depends on the time."""
@@ -138,7 +139,7 @@ class Gate:
         if self._cold_prefilling or cycle <= self._usual_seconds:
             return False
         paused = 1 - self._usual_seconds / cycle
-        return self._prefill_share / self._share < paused**_SLACK_POWER
+        return 1 - (1 - self._prefill_share) ** (1 / self._share) <= (paused / _PAUSED) ** _SLACK_POWER
 
     def start(self, ticket: Ticket, match: Match, now: float) -> Stay:
         self.advance(now)
@@ -149,7 +150,12 @@ class Gate:
         self._is_reported_idle = False
         segment = self.cache.enter(match, ticket.sketch, ticket.length, output, ticket.owner)
         shared = min(tokens_in(match.shared_bytes), match.cached)
-        guess = Guess(ticket.length, shared, match.cached, match.known)
+        self._usual_length += (ticket.length - self._usual_length) / 8
+        # A request that must queue for memory in the engine may lose its history there.
+        requests = max(self._requests, self._report.requests if self._report else 0)
+        must_queue = requests * self._usual_length > _FILL * self.capacity
+        sure = shared if must_queue else match.cached
+        guess = Guess(shared, sure, match.cached, match.known, ticket.length)
         return Stay(segment, guess, output, now, is_cold)
 
     def begin(self, stay: Stay, now: float) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from operator import add
 from typing import NamedTuple
 
 from gateway.engines.base import CacheReport
 
-# Evidence is weighed by the prompt tokens that have passed since, in multiples of the cache's size.
+# Evidence ages with the prompt tokens that have passed since, in multiples of the cache's size.
 _HALF_LIFE = 2
-_DOUBT_LASTS = 64
-# These are shares of the prompts' tokens.
-_LOSS = 0.02
+_HALF_LIFE_OF_SHARE = 8
+_DOUBT_LASTS = 32
+# These are parts of the prompts' tokens.
+_LOSS = 0.05
 _REUSE = 0.2
 _ALONE = 0.8
 
@@ -18,12 +20,14 @@ _ALONE = 0.8
 class Guess(NamedTuple):
     """What the model said of a prompt, or the sum for many. Each counts tokens from the start."""
 
-    length: float
     shared: float
     """Cached, and common to many runs."""
+    sure: float
+    """Cached, and not about to be evicted while the request queues in the engine."""
     cached: float
     known: float
     """Sent before, whether or not it is still cached."""
+    length: float
 
 
 class HitRecord:
@@ -41,9 +45,11 @@ class HitRecord:
         self.own_share = 1.0
         """This gateway's part of the engine's prompt tokens."""
         self.has_counts = False
+        self._keeps_more = False
         self._doubt = 0.0
+        """Above 0 if the engine lately lost much that it had room for, by its stated size."""
         self._last: CacheReport | None = None
-        self._guessed = Guess(0, 0, 0, 0)
+        self._guessed = Guess(0, 0, 0, 0, 0)
         self._counted = self._hit = self._own = self._all = 0.0
 
     @property
@@ -52,19 +58,15 @@ class HitRecord:
         return self.own_share > _ALONE
 
     @property
-    def has_reuse(self) -> bool:
-        return self.reuse > _REUSE
-
-    @property
-    def keeps_less(self) -> bool:
-        """Whether the engine lately lost much that it had room for, by its stated size."""
-        return self._doubt > 0
+    def can_gain(self) -> bool:
+        """Whether histories come back, to a cache that behaves as the model does."""
+        return self.reuse > _REUSE and self._doubt <= 0 and not self._keeps_more
 
     def prefilled(self, length: int) -> None:
         self._own += length
 
     def add(self, guess: Guess, cached_tokens: int | None) -> None:
-        self._guessed = Guess(*map(sum, zip(self._guessed, guess, strict=True)))
+        self._guessed = Guess._make(map(add, self._guessed, guess))
         if cached_tokens is not None:
             self._counted += guess.length
             self._hit += cached_tokens
@@ -73,7 +75,7 @@ class HitRecord:
         """Judge anew. Returns this gateway's part of what was computed again since the last."""
         last, self._last = self._last, report
         if last is None or not report.capacity or report.prompt_tokens < last.prompt_tokens:
-            self._fade(0)
+            self._age(float("inf"))
             return 0
         prompts = report.prompt_tokens - last.prompt_tokens
         hits = report.cached_tokens - last.cached_tokens
@@ -81,7 +83,6 @@ class HitRecord:
         if not self.has_counts:
             self._counted += prompts
             self._hit += hits
-        self._doubt -= prompts / report.capacity
         lost = 0.0
         if self._guessed.length and self._counted and self._all:
             self.own_share = min(max(self._own / self._all, 0.01), 1.0)
@@ -89,20 +90,25 @@ class HitRecord:
             # What is new to this gateway includes the turns that other replicas took.
             new = (1 - self._guessed.known / self._guessed.length) * self.own_share
             lost = (prompts * (1 - new) - hits) * self.own_share
-        self._fade(0.5 ** (prompts / (_HALF_LIFE * report.capacity)))
+        self._age(prompts / report.capacity)
         return lost
 
     def _judge(self, capacity: int) -> None:
-        _, shared, cached, known = (tokens / self._guessed.length for tokens in self._guessed)
+        shared, sure, cached, known, _ = (part / self._guessed.length for part in self._guessed)
         hit = self._hit / self._counted
         self.is_losing = known - max(hit, cached) > _LOSS
         self.reuse = (known - shared) / (1 - shared) if shared < 1 else 0.0
-        if cached - shared > _REUSE and self._all > capacity:  # Or there is too little to tell by.
-            self._doubt = _DOUBT_LASTS if hit - shared < (cached - shared) / 2 else 0
+        # Other replicas keep histories in use, so with those, unforeseen hits are no surprise.
+        self._keeps_more = self.is_alone and hit - cached > max(_LOSS, known - hit)
+        if sure - shared > _REUSE and self._all > capacity:  # Or there is too little to tell by.
+            self._doubt = _DOUBT_LASTS if hit - shared < (sure - shared) / 2 else 0
 
-    def _fade(self, kept: float) -> None:
-        self._guessed = Guess(*(tokens * kept for tokens in self._guessed))
+    def _age(self, caches: float) -> None:
+        self._doubt = max(self._doubt - caches, 0)
+        kept = 0.5 ** (caches / _HALF_LIFE)
+        self._guessed = Guess._make(part * kept for part in self._guessed)
         self._counted *= kept
         self._hit *= kept
+        kept = 0.5 ** (caches / _HALF_LIFE_OF_SHARE)
         self._own *= kept
         self._all *= kept
