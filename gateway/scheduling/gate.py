@@ -54,7 +54,9 @@ class Gate:
         self._usual_length = self._usual_output = self._usual_seconds = 0.0
         self._prefill_share = 0.0
         """The part of recent time in which a request of ours has awaited its first id."""
-        self._time = 0.0
+        self.cold_seconds = 0.0
+        """How long a prompt that is not cached usually takes to prefill, with none before it."""
+        self._time = self._cold_ended = 0.0
         self._owed = 0.0
         """Tokens of history that the engine has computed again, less those held back for that."""
 
@@ -72,6 +74,10 @@ class Gate:
         return self.cache.capacity * (_FILL if self.hits.is_alone else _FILL_WITH_OTHERS)
 
     @property
+    def is_prefilling_cold(self) -> bool:
+        return bool(self._cold_prefilling)
+
+    @property
     def is_idle(self) -> bool:
         return not self._requests and (self.hits.is_alone or self._is_reported_idle)
 
@@ -85,7 +91,7 @@ class Gate:
                 self._owe(lost)
         self._report = report
         # Other replicas' turns fill the rest of the cache.
-        self.cache.capacity = math.ceil(self.capacity * self._share)
+        self.cache.capacity = math.ceil(self.capacity * self._share * hits.usable)
         # Holding ends the losses, which is no reason to let the whole queue in.
         has_cause = hits.is_losing or (self.is_holding and has_queue)
         self.is_holding = has_cause and hits.can_gain and bool(report and self.capacity)
@@ -153,7 +159,7 @@ class Gate:
         self._usual_length += (ticket.length - self._usual_length) / 8
         # A request that must queue for memory in the engine may lose its history there.
         requests = max(self._requests, self._report.requests if self._report else 0)
-        must_queue = requests * self._usual_length > _FILL * self.capacity
+        must_queue = requests * self._usual_length > _FILL * self.capacity * self.hits.usable
         sure = shared if must_queue else match.cached
         guess = Guess(shared, sure, match.cached, match.known, ticket.length)
         return Stay(segment, guess, output, now, is_cold)
@@ -161,6 +167,10 @@ class Gate:
     def begin(self, stay: Stay, now: float) -> None:
         assert stay.guess is not None
         self._end_prefill(stay, now)
+        if stay.is_cold:
+            seconds = now - max(stay.since, self._cold_ended)
+            self.cold_seconds += (seconds - self.cold_seconds) / 8
+            self._cold_ended = now
         stay.has_begun = True
         self.hits.prefilled(int(stay.guess.length))
         if not self.hits.has_counts:

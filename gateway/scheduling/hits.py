@@ -15,6 +15,10 @@ _DOUBT_LASTS = 32
 _LOSS = 0.05
 _REUSE = 0.2
 _ALONE = 0.8
+_TOLERATED = 0.01
+
+_GAIN = 0.5
+_LEAST_USABLE = 0.5
 
 
 class Guess(NamedTuple):
@@ -44,6 +48,8 @@ class HitRecord:
         """Of the tokens after shared prefixes, the part that was sent before."""
         self.own_share = 1.0
         """This gateway's part of the engine's prompt tokens."""
+        self.usable = 1.0
+        """The part of the stated size that hits bear out. Dropped reasoning also takes room."""
         self.has_counts = False
         self._keeps_more = False
         self._doubt = 0.0
@@ -86,22 +92,25 @@ class HitRecord:
         lost = 0.0
         if self._guessed.length and self._counted and self._all:
             self.own_share = min(max(self._own / self._all, 0.01), 1.0)
-            self._judge(report.capacity)
+            self._judge(report.capacity, prompts)
             # What is new to this gateway includes the turns that other replicas took.
             new = (1 - self._guessed.known / self._guessed.length) * self.own_share
             lost = (prompts * (1 - new) - hits) * self.own_share
         self._age(prompts / report.capacity)
         return lost
 
-    def _judge(self, capacity: int) -> None:
+    def _judge(self, capacity: int, prompts: int) -> None:
         shared, sure, cached, known, _ = (part / self._guessed.length for part in self._guessed)
         hit = self._hit / self._counted
         self.is_losing = known - max(hit, cached) > _LOSS
         self.reuse = (known - shared) / (1 - shared) if shared < 1 else 0.0
         # Other replicas keep histories in use, so with those, unforeseen hits are no surprise.
         self._keeps_more = self.is_alone and hit - cached > max(_LOSS, known - hit)
-        if sure - shared > _REUSE and self._all > capacity:  # Or there is too little to tell by.
-            self._doubt = _DOUBT_LASTS if hit - shared < (sure - shared) / 2 else 0
+        if sure - shared > _LOSS and self._all > capacity:  # Or there is too little to tell by.
+            missed = (sure - hit) / (sure - shared)
+            step = _GAIN * (missed - _TOLERATED) * min(prompts / capacity, 1)
+            self.usable = min(max(self.usable - step, _LEAST_USABLE), 1.0)
+            self._doubt = _DOUBT_LASTS if self.usable == _LEAST_USABLE and missed > 0.5 else 0
 
     def _age(self, caches: float) -> None:
         self._doubt = max(self._doubt - caches, 0)

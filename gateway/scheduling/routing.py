@@ -35,7 +35,7 @@ class Option(NamedTuple):
 
 def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
     """Those that the request should go to, best first. The rest are a last resort."""
-    if len(options) == 1:
+    if len(options) <= 1:
         return options
     shared = max(option.match.shared_bytes for option in options)
     own_ids_end = (shared // _BLOCK_BYTES + 2) * _BLOCK_BYTES

@@ -22,6 +22,8 @@ from gateway.scheduling.ticket import Ticket
 # How far one decision looks for a request that fits, so that a long queue costs no more.
 _OWNERS_TRIED = 8
 _TICKETS_TRIED = 64
+_PACED = 8
+_PACE = 1.25
 
 
 class Figures(NamedTuple):
@@ -88,7 +90,7 @@ class Scheduler:
                 option = _least_full(ticket, in_order(ticket, options))
         elif found := self._next_to_go(engines, now):
             ticket, option = found
-        else:
+        elif (option := self._early(engines, now)) is None:
             return None
         self._queue.take(ticket)
         if option is not None:
@@ -152,7 +154,7 @@ class Scheduler:
                 return option
         return next((o for o in options if takes_slack and o.gate.has_slack()), None)
 
-    def _next_to_go(self, engines: Sequence[Engine], now: float) -> tuple[Ticket, Option] | None:
+    def _next_to_go(self, engines: Sequence[Engine], now: float) -> tuple[Ticket, Option | None] | None:
         """Owners with the least in the caches choose first. A small prompt may pass a large one."""
         gates = {engine: self._gate(engine, now) for engine in engines}
         with_slack = {engine for engine, gate in gates.items() if gate.has_slack()}
@@ -173,12 +175,28 @@ class Scheduler:
                     and any(ticket.need <= room.get(engine, 0) for engine in ticket.wanted)
                 ):
                     options = self._options(ticket, _with_adapter(ticket, engines), now)
-                    if options and (option := self._now_fitting(ticket, options)):
+                    if not options:
+                        return ticket, None
+                    if option := self._now_fitting(ticket, options):
                         return ticket, option
         # An engine with nothing to do also takes a run that belongs elsewhere.
         idle = [engine for engine in with_slack if gates[engine].is_idle]
         options = self._options(lines[0][0], _with_adapter(lines[0][0], idle), now)
         return (lines[0][0], options[0]) if options else None
+
+    def _early(self, engines: Sequence[Engine], now: float) -> Option | None:
+        """Where the oldest goes now, if several are about to be due together.
+
+        Their prefills would otherwise form one queue in the engine, with every cached turn behind it.
+        """
+        seconds = _PACE * max(self._gates[engine].cold_seconds for engine in engines) / len(engines)
+        left = (ticket.arrived + self._max_hold - now for ticket in self._queue)
+        if not any(place * seconds > time for place, time in zip(range(_PACED), left, strict=False)):
+            return None
+        ticket = self._queue.oldest
+        options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines), now))
+        free = [option for option in options if not option.gate.is_prefilling_cold]
+        return _least_full(ticket, free) if free else None
 
     def _now_fitting(self, ticket: Ticket, options: list[Option]) -> Option | None:
         """Another choice of its prompt may have gone first, and brought the history with it."""
