@@ -265,6 +265,10 @@ class Engine(ABC):
         """The latest, about a second old at most. The same object means that there is no news."""
         return None
 
+    def refresh_report(self) -> None:
+        """Get a new report soon, where that means asking for one. It must not wait."""
+        return
+
     async def is_healthy(self) -> bool:
         """Whether the engine takes new work. A hung one need not answer."""
         return not self.exited.done()

@@ -99,11 +99,15 @@ class VllmHttpEngine(RemoteEngine):
         is_asking = self._weights_query and not self._weights_query.done()
         if healthy and self._tells_weights and not is_asking:
             self._weights_query = self._spawn(self._read_weights())
+        if healthy:
+            self.refresh_report()
+        return healthy
+
+    def refresh_report(self) -> None:
         is_reading = self._metrics_query and not self._metrics_query.done()
         in_use = self.load > 0 or monotonic() - self.last_output < _IDLE_SECONDS
-        if healthy and not is_reading and self._metrics.is_due(in_use=in_use):
+        if not is_reading and self._metrics.is_due(in_use=in_use):
             self._metrics_query = self._spawn(self._metrics.refresh())
-        return healthy
 
     def cache_report(self) -> CacheReport | None:
         return self._metrics.report

@@ -25,6 +25,7 @@ MAX_PAGE_BYTES = 16 << 20
 _MAX_LINE_BYTES = 1 << 16
 _MAX_VALUE = 2**53
 _TIMEOUT_SECONDS = 5.0
+_OFTEN_SECONDS = 0.1
 _RARELY_SECONDS = 15.0
 _MISSES_FORGIVEN = 2
 
@@ -99,7 +100,7 @@ class MetricsReader:
     def is_due(self, *, in_use: bool) -> bool:
         """A page costs its server some milliseconds, so one of little use is read rarely."""
         is_useful = in_use and self._misses <= _MISSES_FORGIVEN
-        return is_useful or monotonic() - self._asked_at >= _RARELY_SECONDS
+        return monotonic() - self._asked_at >= (_OFTEN_SECONDS if is_useful else _RARELY_SECONDS)
 
     async def refresh(self) -> None:
         """One slow or lost reply leaves the last report, so that a scheduler keeps its course."""

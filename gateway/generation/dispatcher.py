@@ -121,7 +121,10 @@ class Dispatcher:
             submission.cached_tokens = delta.cached_tokens
         if delta.token_ids and not submission.has_begun:
             submission.has_begun = True
-            self._scheduler.begin(submission.ticket, _now())
+            ticket = submission.ticket
+            self._scheduler.begin(ticket, _now())
+            if ticket.engine is not None and self._scheduler.wants_report(ticket.engine):
+                ticket.engine.refresh_report()
             self._wake()
 
     def end(self, submission: Submission, output_tokens: int) -> None:

@@ -41,12 +41,13 @@ class Stay:
 class Gate:
     """Open, unless its engine is losing histories that holding others back would save."""
 
-    def __init__(self, pauses: Pauses) -> None:
+    def __init__(self, pauses: Pauses, *, may_hold: bool) -> None:
         self.cache = CacheModel()
         self.hits = HitRecord()
         self.capacity = 0
         """As the engine states it."""
         self.is_holding = False
+        self._may_hold = may_hold
         self._pauses = pauses
         self._report: CacheReport | None = None
         self._is_reported_idle = False
@@ -81,6 +82,11 @@ class Gate:
     def is_idle(self) -> bool:
         return not self._requests and (self.hits.is_alone or self._is_reported_idle)
 
+    @property
+    def steers_by_reports(self) -> bool:
+        """Whether only the engine's totals can tell it of a miss, so that they must be fresh."""
+        return self.is_holding and not (self.hits.is_alone or self.hits.has_counts)
+
     def observe(self, report: CacheReport | None, has_queue: bool) -> None:
         hits = self.hits
         if report is not None and report is not self._report:
@@ -94,7 +100,8 @@ class Gate:
         self.cache.capacity = math.ceil(self.capacity * self._share * hits.usable)
         # Holding ends the losses, which is no reason to let the whole queue in.
         has_cause = hits.is_losing or (self.is_holding and has_queue)
-        self.is_holding = has_cause and hits.can_gain and bool(report and self.capacity)
+        is_possible = self._may_hold and report is not None and self.capacity > 0
+        self.is_holding = is_possible and has_cause and hits.can_gain
 
     def advance(self, now: float) -> None:
         """Call it before any question that depends on the time."""
@@ -145,7 +152,9 @@ class Gate:
         if self._cold_prefilling or cycle <= self._usual_seconds:
             return False
         paused = 1 - self._usual_seconds / cycle
-        return 1 - (1 - self._prefill_share) ** (1 / self._share) <= (paused / _PAUSED) ** _SLACK_POWER
+        return (
+            1 - (1 - self._prefill_share) ** (1 / self._share) <= (paused / _PAUSED) ** _SLACK_POWER
+        )
 
     def start(self, ticket: Ticket, match: Match, now: float) -> Stay:
         self.advance(now)

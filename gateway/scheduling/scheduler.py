@@ -117,7 +117,10 @@ class Scheduler:
         self._gates = {engine: self._gate(engine, now) for engine in engines}
         for engine, gate in self._gates.items():
             gate.observe(engine.cache_report(), bool(self._queue))
-            gate.is_holding &= bool(self._max_hold)
+
+    def wants_report(self, engine: Engine) -> bool:
+        """Whether a report each second may be too slow. Ask at each request's first id."""
+        return engine in self._gates and self._gates[engine].steers_by_reports
 
     def figures(self) -> Figures:
         gates = [gate for gate in self._gates.values() if gate.capacity]
@@ -128,7 +131,9 @@ class Scheduler:
 
     def _gate(self, engine: Engine, now: float) -> Gate:
         if (gate := self._gates.get(engine)) is None:
-            gate = self._gates[engine] = Gate(self._pauses)
+            gate = self._gates[engine] = Gate(self._pauses, may_hold=bool(self._max_hold))
+        elif gate.steers_by_reports:
+            gate.observe(engine.cache_report(), bool(self._queue))
         gate.advance(now)
         return gate
 
@@ -154,7 +159,9 @@ class Scheduler:
                 return option
         return next((o for o in options if takes_slack and o.gate.has_slack()), None)
 
-    def _next_to_go(self, engines: Sequence[Engine], now: float) -> tuple[Ticket, Option | None] | None:
+    def _next_to_go(
+        self, engines: Sequence[Engine], now: float
+    ) -> tuple[Ticket, Option | None] | None:
         """Owners with the least in the caches choose first. A small prompt may pass a large one."""
         gates = {engine: self._gate(engine, now) for engine in engines}
         with_slack = {engine for engine, gate in gates.items() if gate.has_slack()}
@@ -187,11 +194,13 @@ class Scheduler:
     def _early(self, engines: Sequence[Engine], now: float) -> Option | None:
         """Where the oldest goes now, if several are about to be due together.
 
-        Their prefills would otherwise form one queue in the engine, with every cached turn behind it.
+        Or their prefills would form one queue in the engine, with every cached turn behind it.
         """
         seconds = _PACE * max(self._gates[engine].cold_seconds for engine in engines) / len(engines)
         left = (ticket.arrived + self._max_hold - now for ticket in self._queue)
-        if not any(place * seconds > time for place, time in zip(range(_PACED), left, strict=False)):
+        if not any(
+            place * seconds > time for place, time in zip(range(_PACED), left, strict=False)
+        ):
             return None
         ticket = self._queue.oldest
         options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines), now))
