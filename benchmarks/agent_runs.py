@@ -6,7 +6,7 @@
 import json
 import os
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -107,4 +107,26 @@ def cases(half, seed=0):
         "short-chats": Case([Crowd(48, chats, 200)]),
         "ten-times": Case([agents(10)]),
         "second-key": Case([agents(2), Crowd(4, chats, 200)]),
+    }
+
+
+def more_cases(half, seed=0):
+    """Cases that only the simulation has time for."""
+    known = cases(half, seed)
+    (agents,), (chats,) = known["twice"].crowds, known["short-chats"].crowds
+    recorded = random.Random(seed).sample(agent_runs(half), len(agent_runs(half)))
+    documents = [
+        [Turn(5 * turn.pause, 8 * turn.prompt, 8 * turn.repeated, turn.output) for turn in run]
+        for run in chats.runs
+    ]
+    return {
+        "three-engines": Case([replace(agents, clients=72)], engines=3),
+        "four-replicas": Case([agents], replicas=4),
+        "six-times": Case([replace(agents, clients=72)]),
+        # Pauses as recorded, of up to hours, so that fewer of the agents are at work.
+        "long-pauses": Case([Crowd(48, recorded, SHARED_TOKENS)]),
+        "long-pauses-light": Case([Crowd(20, recorded, SHARED_TOKENS)]),
+        # The cache overflows, but the engine has the time to compute what it lost.
+        "slow-readers": Case([Crowd(150, documents, 200)]),
+        "slow-readers-replicas": Case([Crowd(150, documents, 200)], replicas=2),
     }

@@ -67,7 +67,7 @@ class Gateway:
 
     def __init__(self, clock, engines, max_hold, has_counts):
         self.scheduler = Scheduler(max_hold)
-        self.holds = 0
+        self.holds = self.requests = 0
         self._clock, self._has_counts = clock, has_counts
         self._engines = [EngineView(engine) for engine in engines]
         self._held = {}
@@ -76,6 +76,7 @@ class Gateway:
     def send(self, work, prompt, owner):
         ticket = Ticket(EngineRequest(prompt=prompt, sampling=Sampling(max_tokens=1 << 20)), owner)
         self.scheduler.place(ticket, self._engines, self._clock.now, may_wait=True)
+        self.requests += 1
         if ticket.engine is None:
             self.holds += 1
             self._held[ticket] = work
@@ -121,6 +122,8 @@ class Result:
     runs: int = 0
     computed: int = 0
     holds: int = 0
+    requests: int = 0
+    """Like `holds`, from the start of the warm-up."""
     waits: list = field(default_factory=list)
     """For each crowd, in order. A request that still waits at the end has its wait so far."""
 
@@ -162,6 +165,7 @@ class World:
             result.waits[crowd].append(clock.now - sent)
         result.seconds = clock.now - warm_up
         result.holds = sum(gateway.holds for gateway in self.gateways)
+        result.requests = sum(gateway.requests for gateway in self.gateways)
         return result
 
     def _start_counting(self):

@@ -15,9 +15,9 @@ _DOUBT_LASTS = 32
 _LOSS = 0.05
 _REUSE = 0.2
 _ALONE = 0.8
-_TOLERATED = 0.01
-
+# `usable` moves by gain * (the part of sure hits that missed - tolerated) for each cache's worth.
 _GAIN = 0.5
+_TOLERATED = 0.01
 _LEAST_USABLE = 0.5
 
 
@@ -46,11 +46,15 @@ class HitRecord:
         """Whether the model and the engine agree that histories are being computed again."""
         self.reuse = 0.0
         """Of the tokens after shared prefixes, the part that was sent before."""
-        self.own_share = 1.0
-        """This gateway's part of the engine's prompt tokens."""
+        self.is_alone = True
+        """Whether this gateway sends about all of the engine's prompt tokens."""
+        self.share = 1.0
+        """The part that it sends, or 1 if it is alone."""
         self.usable = 1.0
         """The part of the stated size that hits bear out. Dropped reasoning also takes room."""
         self.has_counts = False
+        self._with_counts = 0.0
+        """The part of recent requests that came with one."""
         self._keeps_more = False
         self._doubt = 0.0
         """Above 0 if the engine lately lost much that it had room for, by its stated size."""
@@ -59,21 +63,23 @@ class HitRecord:
         self._counted = self._hit = self._own = self._all = 0.0
 
     @property
-    def is_alone(self) -> bool:
-        """Whether the gateway sees about all of the engine's requests."""
-        return self.own_share > _ALONE
-
-    @property
     def can_gain(self) -> bool:
         """Whether histories come back, to a cache that behaves as the model does."""
         return self.reuse > _REUSE and self._doubt <= 0 and not self._keeps_more
 
-    def prefilled(self, length: int) -> None:
-        self._own += length
+    def prefilled(self, guess: Guess) -> bool:
+        """True if the guess should wait for its count, and be given to `ended`."""
+        self._own += guess.length
+        if not self.has_counts:
+            self._guessed = Guess._make(map(add, self._guessed, guess))
+        return self.has_counts
 
-    def add(self, guess: Guess, cached_tokens: int | None) -> None:
-        self._guessed = Guess._make(map(add, self._guessed, guess))
-        if cached_tokens is not None:
+    def ended(self, guess: Guess | None, cached_tokens: int | None) -> None:
+        """A stock vLLM gives no count for a request that the gateway ended, as at a stop string."""
+        self._with_counts += ((cached_tokens is not None) - self._with_counts) / 4
+        self.has_counts = self._with_counts > 0.5
+        if guess is not None and cached_tokens is not None:
+            self._guessed = Guess._make(map(add, self._guessed, guess))
             self._counted += guess.length
             self._hit += cached_tokens
 
@@ -91,11 +97,12 @@ class HitRecord:
             self._hit += hits
         lost = 0.0
         if self._guessed.length and self._counted and self._all:
-            self.own_share = min(max(self._own / self._all, 0.01), 1.0)
+            self.is_alone = self._own > _ALONE * self._all
+            self.share = 1.0 if self.is_alone else max(self._own / self._all, 0.01)
             self._judge(report.capacity, prompts)
             # What is new to this gateway includes the turns that other replicas took.
-            new = (1 - self._guessed.known / self._guessed.length) * self.own_share
-            lost = (prompts * (1 - new) - hits) * self.own_share
+            new = (1 - self._guessed.known / self._guessed.length) * self.share
+            lost = (prompts * (1 - new) - hits) * self.share
         self._age(prompts / report.capacity)
         return lost
 

@@ -22,6 +22,7 @@ from gateway.scheduling.ticket import Ticket
 # How far one decision looks for a request that fits, so that a long queue costs no more.
 _OWNERS_TRIED = 8
 _TICKETS_TRIED = 64
+# This many of the oldest are let in early if need be, spaced by this many cold prefills' time.
 _PACED = 8
 _PACE = 1.25
 
@@ -61,9 +62,9 @@ class Scheduler:
             self._turn += 1
             engines = [engines[self._turn % len(engines)]]
         options = self._options(ticket, engines, now)
-        last = max(options, key=lambda option: option.match.known).match
-        if last.is_next_turn:
-            self._pauses.add(now - last.last.last_used)
+        best = max(options, key=lambda option: option.match.known).match
+        if best.is_next_turn:
+            self._pauses.add(now - best.last.last_used)
         options = in_order(ticket, options)
         _, gate, match = first = options[0]
         if gate.is_cheap(ticket, match) or gate.lets_unknown_pass(ticket, match):
@@ -125,7 +126,9 @@ class Scheduler:
     def figures(self) -> Figures:
         gates = [gate for gate in self._gates.values() if gate.capacity]
         capacity, own = sum(g.capacity for g in gates), sum(g.cache.capacity for g in gates)
-        wanted = sum(gate.wanted for gate in gates) + sum(ticket.need for ticket in self._queue)
+        wanted = sum(gate.wanted_tokens() for gate in gates) + sum(
+            ticket.need for ticket in self._queue
+        )
         # Other replicas have the rest, in proportion.
         return Figures(len(self._queue), round(wanted * capacity / own) if own else 0, capacity)
 
@@ -157,14 +160,14 @@ class Scheduler:
         for option, need in zip(options, needs, strict=True):
             if need <= self._room_for(ticket.owner, option.gate):
                 return option
-        return next((o for o in options if takes_slack and o.gate.has_slack()), None)
+        return next((o for o in options if takes_slack and o.gate.has_slack), None)
 
     def _next_to_go(
         self, engines: Sequence[Engine], now: float
     ) -> tuple[Ticket, Option | None] | None:
         """Owners with the least in the caches choose first. A small prompt may pass a large one."""
         gates = {engine: self._gate(engine, now) for engine in engines}
-        with_slack = {engine for engine, gate in gates.items() if gate.has_slack()}
+        with_slack = {engine for engine, gate in gates.items() if gate.has_slack}
 
         def rank(line: list[Ticket]) -> tuple[int, float]:
             usage = sum(gate.cache.by_owner[line[0].owner] for gate in gates.values())
@@ -196,7 +199,11 @@ class Scheduler:
 
         Or their prefills would form one queue in the engine, with every cached turn behind it.
         """
-        seconds = _PACE * max(self._gates[engine].cold_seconds for engine in engines) / len(engines)
+        seconds = (
+            _PACE
+            * max(self._gates[engine].timing.cold_seconds for engine in engines)
+            / len(engines)
+        )
         left = (ticket.arrived + self._max_hold - now for ticket in self._queue)
         if not any(
             place * seconds > time for place, time in zip(range(_PACED), left, strict=False)
@@ -204,7 +211,7 @@ class Scheduler:
             return None
         ticket = self._queue.oldest
         options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines), now))
-        free = [option for option in options if not option.gate.is_prefilling_cold]
+        free = [option for option in options if not option.gate.timing.cold_prefills]
         return _least_full(ticket, free) if free else None
 
     def _now_fitting(self, ticket: Ticket, options: list[Option]) -> Option | None:
