@@ -33,6 +33,7 @@ class Segment:
         "children",
         "histories",
         "last_used",
+        "length",
         "owner",
         "parent",
         "samples",
@@ -49,6 +50,8 @@ class Segment:
         """Where `samples` begin in a sketch."""
         self.samples = samples
         self.owner = owner
+        self.length = 0
+        """Of the whole prompt that it was the end of."""
         self.tokens = 0
         """With the output that followed it."""
         self.cached = 0
@@ -123,12 +126,11 @@ class CacheModel:
                 in_working_set = min(in_working_set, before)
         known = min(tokens_in(agreed), length)
         cached = min(cached, known)
-        end = segment.start + len(segment.samples)
         is_next_turn = (
             not (segment.users or segment.children)
             and segment.parent is not None
-            and len(sketch) >= end
-            and tokens_in(end) - known <= (known - tokens_in(segment.start)) // 4
+            and (is_whole or length > segment.length)
+            and segment.length - known <= (known - tokens_in(segment.start)) // 4
         )
         return Match(
             segment, agreed, shared, known, cached, min(in_working_set, cached), is_next_turn
@@ -151,7 +153,7 @@ class CacheModel:
         tokens = segment.tokens
         if segment.users == 1 and not segment.children:
             self._bytes += len(sketch) - segment.start - len(segment.samples)
-            segment.samples = sketch[segment.start :]
+            segment.samples, segment.length = sketch[segment.start :], length
             tokens = length - tokens_in(segment.start)
         self._resize(segment, tokens + output)
         self._evict()
