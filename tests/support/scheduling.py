@@ -19,3 +19,8 @@ class StatedEngine:
 def ticket_of(prompt, owner="", hint=None, **fields):
     request = EngineRequest(prompt=prompt, sampling=Sampling(max_tokens=1), **fields)
     return Ticket(request, owner, hint)
+
+
+def ids(name, count):
+    """Ids that no other name's have in common."""
+    return list(range(name << 20, (name << 20) + count))
