@@ -63,6 +63,11 @@ def _made_up_run(chance):
     return turns
 
 
+def made_up_runs():
+    chance = random.Random(0)
+    return [_made_up_run(chance) for _ in range(380)]
+
+
 @cache
 def agent_runs(half):
     """Half 0 is for tuning and half 1 for reports. Recorded runs are used if they are there."""
@@ -71,8 +76,7 @@ def agent_runs(half):
         lines = path.read_text().splitlines()
         runs = [[Turn(*turn) for turn in json.loads(line)["turns"]] for line in lines]
     else:
-        chance = random.Random(0)
-        runs = [_made_up_run(chance) for _ in range(380)]
+        runs = made_up_runs()
     return runs[half::2]
 
 
