@@ -37,14 +37,14 @@ def start(count, capacity):
 
 
 def serve(scheduler, engines, prompt, now):
-    """The seconds of CPU that it took."""
+    """The seconds that it took. It never waits, so they are CPU time."""
     request = EngineRequest(prompt=prompt, sampling=Sampling(max_tokens=100))
-    began = time.thread_time()
+    began = time.perf_counter()
     ticket = Ticket(request, "")
     scheduler.place(ticket, engines, now, may_wait=True)
     scheduler.begin(ticket, now)
     scheduler.end(ticket, now, 10, None)
-    return time.thread_time() - began
+    return time.perf_counter() - began
 
 
 def microseconds(length, count):
@@ -76,7 +76,7 @@ def megabytes(requests):
 def main():
     counts = (1, 4, 32)
     table(
-        ["Tokens of the prompt", *(f"µs with {count} engines" for count in counts)],
+        ["Tokens of the prompt", *(f"Engines: {count} (µs)" for count in counts)],
         [
             [f"{length:,}", *(f"{microseconds(length, count):.0f}" for count in counts)]
             for length in (40, 10_000, 100_000, 300_000)

@@ -96,9 +96,8 @@ class Gate:
 
     def advance(self, now: float) -> None:
         """Call it before any question that depends on the time."""
-        horizon = self._pauses.horizon * self.hits.share
-        self.timing.advance(now, horizon)
-        self.cache.give_up_on(now - horizon)
+        self.timing.advance(now, self._horizon)
+        self.cache.give_up_on(now - self._horizon)
 
     def wanted_tokens(self) -> float:
         """The working set, with idle histories counted by how much of the traffic is reuse."""
@@ -137,6 +136,7 @@ class Gate:
     def start(self, ticket: Ticket, match: Match, now: float) -> Stay:
         """No request may have started or ended here since `match` was made."""
         output, is_cold = self._output_of(ticket), not self.is_cheap(ticket, match)
+        self.timing.advance(now, self._horizon)
         self.timing.start(is_cold)
         self._is_reported_idle = False
         self._usual_length += (ticket.length - self._usual_length) / 8
@@ -144,13 +144,13 @@ class Gate:
         return Stay(segment, self._guess(ticket, match), output, now, is_cold)
 
     def begin(self, stay: Stay, now: float) -> None:
-        self.advance(now)
+        self.timing.advance(now, self._horizon)
         self.timing.end_prefill(stay.started, stay.is_cold, is_done=True)
         stay.has_begun = True
         stay.awaits_count = self.hits.prefilled(stay.guess)
 
     def end(self, stay: Stay, now: float, output_tokens: int, cached_tokens: int | None) -> None:
-        self.advance(now)
+        self.timing.advance(now, self._horizon)
         self.cache.leave(stay.segment, output_tokens - stay.reserved, now)
         self.timing.end(stay.started)
         if not stay.has_begun:
@@ -160,6 +160,10 @@ class Gate:
         self.hits.ended(stay.guess if stay.awaits_count else None, cached_tokens)
         if stay.awaits_count and cached_tokens is not None:
             self._owe(max(stay.guess.known - cached_tokens, 0))
+
+    @property
+    def _horizon(self) -> float:
+        return self._pauses.horizon * self.hits.share
 
     def _guess(self, ticket: Ticket, match: Match) -> Guess:
         shared = min(tokens_in(match.shared_bytes), match.cached)

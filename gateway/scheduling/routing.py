@@ -7,7 +7,6 @@ they agree without talking to each other.
 
 from __future__ import annotations
 
-import zlib
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from gateway.scheduling.gate import Gate
 from gateway.scheduling.sketch import SAMPLE_BYTES
 from gateway.scheduling.ticket import Ticket
 
-_BLOCK_BYTES = 16 * SAMPLE_BYTES
+_BLOCK_BYTES = 8 * SAMPLE_BYTES
 """Replicas may differ by a few ids on where a shared prefix ends, so that is rounded to this."""
 # An engine's load may reach factor * mean + slack. Leaving a cached prefix behind costs a prefill,
 # so a request that has one accepts a busier engine.
@@ -37,32 +36,31 @@ def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
     """Those that the request should go to, best first. The rest are a last resort."""
     if len(options) <= 1:
         return options
-    shared = max(option.match.shared_bytes for option in options)
-    own_ids_end = (shared // _BLOCK_BYTES + 2) * _BLOCK_BYTES
-    mean_load = sum(option.engine.load for option in options) / len(options)
+    shared = max([option.match.shared_bytes for option in options])
+    own_ids = ticket.sketch[: (shared // _BLOCK_BYTES + 2) * _BLOCK_BYTES]
+    mean_load = sum([option.engine.load for option in options]) / len(options)
 
-    def is_within(bound: tuple[float, int], option: Option) -> bool:
+    def within(bound: tuple[float, int], some: list[Option]) -> list[Option]:
         # A gate that holds requests limits its engine's load by itself.
-        return option.gate.is_holding or option.engine.load <= bound[0] * mean_load + bound[1]
+        most = bound[0] * mean_load + bound[1]
+        return [option for option in some if option.gate.is_holding or option.engine.load <= most]
 
     if not all(option.gate.hits.is_alone for option in options):
         # Another replica will get the next turn, and could not know of any other choice.
-        within = [option for option in options if is_within(_BOUND_WITH_PREFIX, option)]
-        return _hashed(ticket.sketch[:own_ids_end], within)[:1]
+        return _hashed(own_ids, within(_BOUND_WITH_PREFIX, options))[:1]
 
-    key = ticket.sketch[:own_ids_end] if ticket.hint is None else ticket.hint.encode()
-    order = _hashed(key, [option for option in options if is_within(_BOUND, option)])
-    order.sort(key=lambda option: option.gate.need(ticket, option.match) > option.gate.room)
-    home = max(options, key=lambda option: (option.match.cached, option.match.known))
-    has_history = home.match.agreed_bytes > shared and home.match.cached > home.match.known / 2
-    if has_history and is_within(_BOUND_WITH_PREFIX, home):
-        return [home, *(option for option in order if option is not home)]
-    return order
+    best = max(options, key=lambda option: (option.match.cached, option.match.known))
+    has_history = best.match.agreed_bytes > shared and best.match.cached > best.match.known / 2
+    home = within(_BOUND_WITH_PREFIX, [best]) if has_history else []
+    if home and best.gate.is_cheap(ticket, best.match):
+        return home
+    key = own_ids if ticket.hint is None else ticket.hint.encode()
+    others = _hashed(key, [option for option in within(_BOUND, options) if option not in home])
+    others.sort(key=lambda option: option.gate.need(ticket, option.match) > option.gate.room)
+    return home + others
 
 
 def _hashed(key: bytes, options: list[Option]) -> list[Option]:
     """Rendezvous hashing: when an engine leaves, only its own keys move."""
-    short = zlib.crc32(key)
-    return sorted(
-        options, key=lambda o: blake2b(f"{short} {o.engine.name}".encode(), digest_size=8).digest()
-    )
+    short = blake2b(key, digest_size=8).digest()
+    return sorted(options, key=lambda option: blake2b(short + option.engine.name.encode()).digest())

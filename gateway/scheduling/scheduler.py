@@ -61,13 +61,18 @@ class Scheduler:
         if not self._follows_prefixes:
             self._turn += 1
             engines = [engines[self._turn % len(engines)]]
-        options = self._options(ticket, engines, now)
+        options = self._options(ticket, engines)
         best = max(options, key=lambda option: option.match.known).match
         if best.is_next_turn:
             self._pauses.add(now - best.last.last_used)
         options = in_order(ticket, options)
         _, gate, match = first = options[0]
-        if gate.is_cheap(ticket, match) or gate.lets_unknown_pass(ticket, match):
+        if gate.is_cheap(ticket, match):
+            self._start(ticket, first, now)
+            return
+        for engine, _, _ in options:
+            self._bring_up_to_date(engine, now)
+        if gate.lets_unknown_pass(ticket, match):
             self._start(ticket, first, now)
         elif option := self._fitting(ticket, options, takes_slack=not self._queue):
             self._start(ticket, option, now)
@@ -87,7 +92,7 @@ class Scheduler:
             return None
         ticket, option = self._queue.oldest, None
         if not engines or at_once or now >= ticket.arrived + self._max_hold:
-            if options := self._options(ticket, _with_adapter(ticket, engines), now):
+            if options := self._options(ticket, _with_adapter(ticket, engines)):
                 option = _least_full(ticket, in_order(ticket, options))
         elif found := self._next_to_go(engines, now):
             ticket, option = found
@@ -115,8 +120,9 @@ class Scheduler:
 
     def observe(self, engines: Sequence[Engine], now: float) -> None:
         """Read the reports of all engines that are ready. Call it about once a second."""
-        self._gates = {engine: self._gate(engine, now) for engine in engines}
+        self._gates = {engine: self._gate(engine) for engine in engines}
         for engine, gate in self._gates.items():
+            gate.advance(now)
             gate.observe(engine.cache_report(), bool(self._queue))
 
     def wants_report(self, engine: Engine) -> bool:
@@ -132,19 +138,24 @@ class Scheduler:
         # Other replicas have the rest, in proportion.
         return Figures(len(self._queue), round(wanted * capacity / own) if own else 0, capacity)
 
-    def _gate(self, engine: Engine, now: float) -> Gate:
+    def _gate(self, engine: Engine) -> Gate:
         if (gate := self._gates.get(engine)) is None:
             gate = self._gates[engine] = Gate(self._pauses, may_hold=bool(self._max_hold))
-        elif gate.steers_by_reports:
+        return gate
+
+    def _options(self, ticket: Ticket, engines: Sequence[Engine]) -> list[Option]:
+        sketch, length = ticket.sketch, ticket.length
+        return [
+            Option(engine, gate := self._gate(engine), gate.cache.match(sketch, length))
+            for engine in engines
+        ]
+
+    def _bring_up_to_date(self, engine: Engine, now: float) -> Gate:
+        gate = self._gate(engine)
+        if gate.steers_by_reports:
             gate.observe(engine.cache_report(), bool(self._queue))
         gate.advance(now)
         return gate
-
-    def _options(self, ticket: Ticket, engines: Sequence[Engine], now: float) -> list[Option]:
-        gates = [(engine, self._gate(engine, now)) for engine in engines]
-        return [
-            Option(e, gate, gate.cache.match(ticket.sketch, ticket.length)) for e, gate in gates
-        ]
 
     def _room_for(self, owner: str, gate: Gate) -> float:
         lines, by_owner = self._queue.lines, gate.cache.by_owner
@@ -166,7 +177,7 @@ class Scheduler:
         self, engines: Sequence[Engine], now: float
     ) -> tuple[Ticket, Option | None] | None:
         """Owners with the least in the caches choose first. A small prompt may pass a large one."""
-        gates = {engine: self._gate(engine, now) for engine in engines}
+        gates = {engine: self._bring_up_to_date(engine, now) for engine in engines}
         with_slack = {engine for engine, gate in gates.items() if gate.has_slack}
 
         def rank(line: list[Ticket]) -> tuple[int, float]:
@@ -184,14 +195,14 @@ class Scheduler:
                     ticket.need <= most
                     and any(ticket.need <= room.get(engine, 0) for engine in ticket.wanted)
                 ):
-                    options = self._options(ticket, _with_adapter(ticket, engines), now)
+                    options = self._options(ticket, _with_adapter(ticket, engines))
                     if not options:
                         return ticket, None
                     if option := self._now_fitting(ticket, options):
                         return ticket, option
         # An engine with nothing to do also takes a run that belongs elsewhere.
         idle = [engine for engine in with_slack if gates[engine].is_idle]
-        options = self._options(lines[0][0], _with_adapter(lines[0][0], idle), now)
+        options = self._options(lines[0][0], _with_adapter(lines[0][0], idle))
         return (lines[0][0], options[0]) if options else None
 
     def _early(self, engines: Sequence[Engine], now: float) -> Option | None:
@@ -210,7 +221,7 @@ class Scheduler:
         ):
             return None
         ticket = self._queue.oldest
-        options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines), now))
+        options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines)))
         free = [option for option in options if not option.gate.timing.cold_prefills]
         return _least_full(ticket, free) if free else None
 

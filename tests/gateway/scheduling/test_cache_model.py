@@ -29,12 +29,12 @@ def sized(capacity):
     return cache
 
 
-@pytest.mark.parametrize("agreed", [0, 1, 127, 128, 255, 256, 257, 1000, 65_535, 99_999])
-def test_sketches_tell_a_common_prefix_to_a_hundredth(agreed):
+@pytest.mark.parametrize("agreed", [0, 1, 63, 64, 128, 255, 256, 257, 1000, 65_535, 99_999])
+def test_sketches_tell_a_common_prefix_to_two_percent(agreed):
     one = ids(1, 100_000)
     other = one[:agreed] + ids(2, 120_000 - agreed)
     told = tokens_in(common_bytes(ticket_of(one).sketch, ticket_of(other).sketch))
-    assert agreed <= told <= agreed * 1.01
+    assert agreed <= told <= agreed * 1.02
 
 
 def test_a_shared_prefix_counts_once():
@@ -89,14 +89,14 @@ def test_a_history_that_is_given_up_on_is_cached_but_claims_no_room():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_it_evicts_as_a_cache_of_single_ids_does(seed):
-    """Below 256 ids a sketch is exact. Each prompt ends in an id of its own, or extends another."""
-    chance, cache, naive = random.Random(seed), sized(400), OrderedDict()
+    """Below 128 ids a sketch is exact. Each prompt ends in an id of its own, or extends another."""
+    chance, cache, naive = random.Random(seed), sized(200), OrderedDict()
     prompts = [[]]
     for now in range(200):
         base = chance.choice(prompts)
-        if len(base) > 200 or chance.random() < 0.3:
+        if len(base) > 100 or chance.random() < 0.3:
             base = base[: len(base) // 2]
-        prompt = base + ids(now + 1, chance.randint(1, 50))
+        prompt = base + ids(now + 1, chance.randint(1, 25))
         prompts = [*prompts[-15:], prompt]
         prefixes = [tuple(prompt[:end]) for end in range(len(prompt), 0, -1)]
         found = match(cache, prompt)
@@ -107,7 +107,7 @@ def test_it_evicts_as_a_cache_of_single_ids_does(seed):
         serve(cache, prompt, now)
         for prefix in prefixes:
             naive[prefix] = naive.pop(prefix, None)
-        while len(naive) > 400:
+        while len(naive) > 200:
             naive.popitem(last=False)
 
 
