@@ -32,6 +32,7 @@ class Segment:
         "cached",
         "children",
         "histories",
+        "is_diverted",
         "last_used",
         "length",
         "owner",
@@ -59,6 +60,8 @@ class Segment:
         self.histories = 0
         """How many have begun at or after it."""
         self.last_used = 0.0
+        self.is_diverted = False
+        """Whether its run was sent here on purpose, although its hash names another engine."""
 
     def path(self) -> Iterator[Segment]:
         """Itself, and then back to the prompt's start."""

@@ -64,6 +64,10 @@ class Gate:
         return self._limit - self.cache.working_set
 
     @property
+    def takes_more_runs(self) -> bool:
+        return not self.is_holding and self.cache.working_set < _FILL * self.cache.capacity
+
+    @property
     def is_idle(self) -> bool:
         return not self.timing.requests and (self.hits.is_alone or self._is_reported_idle)
 

@@ -30,6 +30,7 @@ class Option(NamedTuple):
     engine: Engine
     gate: Gate
     match: Match
+    is_diverted: bool = False
 
 
 def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
@@ -46,8 +47,7 @@ def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
         return [option for option in some if option.gate.is_holding or option.engine.load <= most]
 
     if not all(option.gate.hits.is_alone for option in options):
-        # Another replica will get the next turn, and could not know of any other choice.
-        return _hashed(own_ids, within(_BOUND_WITH_PREFIX, options))[:1]
+        return [_agreed(_hashed(own_ids, within(_BOUND_WITH_PREFIX, options)))]
 
     best = max(options, key=lambda option: (option.match.cached, option.match.known))
     has_history = best.match.agreed_bytes > shared and best.match.cached > best.match.known / 2
@@ -58,6 +58,22 @@ def in_order(ticket: Ticket, options: list[Option]) -> list[Option]:
     others = _hashed(key, [option for option in within(_BOUND, options) if option not in home])
     others.sort(key=lambda option: option.gate.need(ticket, option.match) > option.gate.room)
     return home + others
+
+
+def _agreed(order: list[Option]) -> Option:
+    """The choice that another replica, which may get the next turn, would make as well.
+
+    That is the first by the hash. Only a new run is diverted from it, and only when that engine is
+    holding, which all replicas see alike and which lasts.
+    """
+    best = max(order, key=lambda option: option.match.known)
+    if best.match.is_next_turn:
+        return best if best.match.last.is_diverted else order[0]
+    if order[0].gate.is_holding:
+        for option in order:
+            if option.gate.takes_more_runs:
+                return option._replace(is_diverted=True)
+    return order[0]
 
 
 def _hashed(key: bytes, options: list[Option]) -> list[Option]:

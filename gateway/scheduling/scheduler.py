@@ -66,12 +66,12 @@ class Scheduler:
         if best.is_next_turn:
             self._pauses.add(now - best.last.last_used)
         options = in_order(ticket, options)
-        _, gate, match = first = options[0]
+        _, gate, match, _ = first = options[0]
         if gate.is_cheap(ticket, match):
             self._start(ticket, first, now)
             return
-        for engine, _, _ in options:
-            self._bring_up_to_date(engine, now)
+        for each in options:
+            self._bring_up_to_date(each.engine, now)
         if gate.lets_unknown_pass(ticket, match):
             self._start(ticket, first, now)
         elif option := self._fitting(ticket, options, takes_slack=not self._queue):
@@ -234,7 +234,9 @@ class Scheduler:
 
     def _start(self, ticket: Ticket, option: Option, now: float) -> None:
         ticket.engine = option.engine
-        self._stays[ticket] = option.gate, option.gate.start(ticket, option.match, now)
+        stay = option.gate.start(ticket, option.match, now)
+        stay.segment.is_diverted |= option.is_diverted
+        self._stays[ticket] = option.gate, stay
 
 
 def _with_adapter(ticket: Ticket, engines: Sequence[Engine]) -> Sequence[Engine]:
