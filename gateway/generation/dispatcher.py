@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import secrets
 from contextlib import suppress
 from typing import NamedTuple, Protocol
@@ -11,12 +12,14 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from gateway.engines.base import Delta, Engine, EngineRequest, Listener
-from gateway.errors import ApiError, no_engine
+from gateway.errors import ApiError, internal_error, no_engine
 from gateway.generation.counters import Histogram
 from gateway.pacing import take_turn
 from gateway.scheduling.pool import Pool, trusted
 from gateway.scheduling.scheduler import Figures
 from gateway.scheduling.ticket import Ticket
+
+log = logging.getLogger(__name__)
 
 _SUBMIT_SECONDS = 3e-4
 _SUBMIT_SECONDS_PER_BYTE = 5e-9
@@ -46,7 +49,7 @@ class Waiter(Protocol):
         """The request has gone to an engine, or has been taken back."""
 
     def end(self, error: ApiError) -> None:
-        """No engine is left for the request."""
+        """The request cannot go to any engine. This must lead to `Dispatcher.end`."""
 
 
 class Submission:
@@ -158,15 +161,29 @@ class Dispatcher:
 
     async def _release_while_held(self) -> None:
         while self._held:
-            await take_turn()
-            self._has_news.clear()
-            # An engine that has just failed its streams seems to have room for the whole queue.
-            engines = trusted([engine for engine in self._pool.ready if not engine.exited.done()])
-            if ticket := self._scheduler.release(engines, _now(), at_once=self._all_are_due):
-                self._start_released(ticket)
-                await take_turn(seconds_to_submit(BYTES_PER_SENT_ID * len(ticket.request.prompt)))
-            elif self._held:
-                await self._wait_for_news()
+            try:
+                await self._release_next()
+            except Exception:  # It may have lost any of them, which would then wait for ever.
+                log.exception("The scheduler failed, and so do the requests that it held.")
+                for held in list(self._held.values()):
+                    held.waiter.end(internal_error())
+                    await asyncio.sleep(0)  # A job of many choices is aborted over several passes.
+
+    async def _release_next(self) -> None:
+        await take_turn()
+        self._has_news.clear()
+        # An engine that has just failed its streams seems to have room for the whole queue.
+        engines = trusted([engine for engine in self._pool.ready if not engine.exited.done()])
+        if ticket := self._scheduler.release(engines, _now(), at_once=self._all_are_due):
+            held = self._end_hold(ticket)
+            try:
+                self._start_released(held)
+            except Exception:
+                log.exception("A held request could not be started.")
+                held.waiter.end(internal_error())
+            await take_turn(seconds_to_submit(BYTES_PER_SENT_ID * ticket.length))
+        elif self._held:
+            await self._wait_for_news()
 
     async def _wait_for_news(self) -> None:
         deadline = self._scheduler.next_deadline
@@ -176,8 +193,9 @@ class Dispatcher:
             async with asyncio.timeout_at(deadline):
                 await self._has_news.wait()
 
-    def _start_released(self, ticket: Ticket) -> None:
-        submission, listener, waiter, _ = self._end_hold(ticket)
+    def _start_released(self, held: _Held) -> None:
+        submission, listener, waiter, _ = held
+        ticket = submission.ticket
         if ticket.engine is not None:
             ticket.engine.submit(ticket.request, listener)
         elif engines := self._pool.candidates(ticket.request, (), None):

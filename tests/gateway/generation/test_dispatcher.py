@@ -149,6 +149,33 @@ def test_a_held_request_goes_to_a_paused_engine_if_only_that_has_its_adapter(new
     assert len(gateway.pool.scheduler.running) == 2
 
 
+def fail(*arguments, **options):
+    raise RuntimeError("A fault")
+
+
+def test_a_fault_in_starting_a_held_request_fails_that_one_alone(stack, toy):
+    gateway = stack.enter_context(one_at_a_time(toy))
+    (engine,) = gateway.engines
+    (running,) = occupy(gateway)
+    faulty, sound = start(gateway, prompt=[6]), start(gateway)
+    submit = engine.submit
+    engine.submit = lambda request, *rest: (fail if 6 in request.prompt else submit)(request, *rest)
+    running.disconnect()
+    assert refusal(faulty.finish(), 500).code == "internal_error"
+    assert (len(ids_of(sound)), gateway.parts.admission.streams) == (4, 0)
+
+
+def test_a_fault_in_the_scheduler_leaves_no_request_held(stack, toy, caplog):
+    gateway = stack.enter_context(one_at_a_time(toy))
+    occupy(gateway)
+    replies = [start(gateway, n=n) for n in (1, 128)]
+    gateway.pool.scheduler.release = fail
+    gateway.call(gateway.parts.models.default.dispatcher.tick)
+    assert [refusal(reply.finish(), 500).code for reply in replies] == ["internal_error"] * 2
+    assert (gateway.parts.admission.streams, gateway.pool.scheduler.deadlines) == (1, {})
+    assert "A fault" in caplog.text
+
+
 def test_many_releases_are_spread_over_passes_of_the_loop(gateway, engine):
     occupy(gateway)
     engine.script = [HANG]
