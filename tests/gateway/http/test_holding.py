@@ -48,28 +48,20 @@ class BlockedCache(PrefixCache):
 class Overload:
     """A gateway that has learned to hold, and a prefill that fills the cache until `unblock`."""
 
-    def __init__(self, stack, new_engine, new_gateway, *options):
+    def __init__(self, stack, new_engine, new_gateway):
         self.engine = engine = new_engine(cache=BlockedCache())
-        self.gateway = gateway = new_gateway([engine], *PATIENT, *options)
+        self.gateway = gateway = new_gateway([engine], *PATIENT, "--keep-alive", 0.1)
         self._stack = stack
         self.unblock = engine.cache.unblocked.set
-        eventually(lambda: gateway.metric("tokenwire_engine_cache_capacity_tokens"))
-        # The scheduler reads reports on its own clock, so go on until it holds a request.
-        for number in range(100):
+        eventually(lambda: "tokenwire_working_set_ratio" in gateway.metrics())
+        for number in range(3):
             take_turns(gateway, number)
-            self.blocking = self.start({"prompt": BLOCKING, "max_tokens": 2})
-            eventually(lambda: engine.running)
-            sent = len(engine.requests)
-            probe = self.start(cold(100 + number))
-            eventually(lambda: self.count_held() or len(engine.requests) > sent)  # noqa: B023
-            is_held = len(engine.requests) == sent
-            probe.close()
-            if not is_held:
-                self.blocking.close()
-            eventually(lambda: gateway.metric("tokenwire_streams") == engine.running == is_held)  # noqa: B023
-            if is_held:
-                return
-        pytest.fail("The gateway never held a request")
+        sent = engine.cache.prompt_tokens
+        eventually(lambda: gateway.metric("tokenwire_engine_prompt_tokens_total") == sent)
+        self.blocking = read_events(self.start({"prompt": BLOCKING, "max_tokens": 2}))
+        # The clock that sends a keep-alive also shows the scheduler that report.
+        assert "" in next(self.blocking)
+        eventually(lambda: engine.running)
 
     def start(self, body):
         """Returns once the headers have come."""
@@ -86,12 +78,11 @@ class Overload:
 
 
 @pytest.fixture
-def overload(stack, new_engine, new_gateway):
-    return lambda *options: Overload(stack, new_engine, new_gateway, *options)
+def rig(stack, new_engine, new_gateway):
+    return Overload(stack, new_engine, new_gateway)
 
 
-def test_held_requests_are_shown_leave_with_their_clients_and_outlive_a_sigterm(overload):
-    rig = overload()
+def test_held_requests_are_shown_leave_with_their_clients_and_outlive_a_sigterm(rig):
     gateway, sent = rig.gateway, len(rig.engine.requests)
     leaving, staying = rig.start(cold(5)), rig.start(cold(6, priority=1))
     assert (staying.status_code, rig.count_held()) == (200, 2)
@@ -102,7 +93,7 @@ def test_held_requests_are_shown_leave_with_their_clients_and_outlive_a_sigterm(
     gateway.signal_all(signal.SIGTERM)
     eventually(lambda: gateway.status() == 503)
     rig.unblock()
-    assert Streamed.of(read_events(rig.blocking)).ids == chain(BLOCKING, 2)
+    assert Streamed.of(rig.blocking).ids == chain(BLOCKING, 2)
     assert Streamed.of(read_events(staying)).ids == chain([6] * 600, 2)
     assert gateway.exit_code() == 0
     assert [body["token_ids"][0] for body in rig.engine.requests[sent:]] == [6]
@@ -110,8 +101,7 @@ def test_held_requests_are_shown_leave_with_their_clients_and_outlive_a_sigterm(
     assert "Traceback" not in gateway.log
 
 
-def test_the_sdks_wait_through_keep_alives(overload, stack):
-    rig = overload("--keep-alive", 0.1)
+def test_the_sdks_wait_through_keep_alives(rig, stack):
     options = {"api_key": "none", "max_retries": 0}
     gpt = stack.enter_context(openai.OpenAI(base_url=f"{rig.gateway.url}/v1", **options))
     claude = stack.enter_context(anthropic.Anthropic(base_url=rig.gateway.url, **options))
