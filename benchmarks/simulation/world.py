@@ -134,14 +134,14 @@ class World:
     report_interval = 1
 
     def __init__(self, case, max_hold, *, has_counts=False, true_capacity=CACHE_TOKENS, seed=0):
-        self._case, self._clock, self._chance = case, Clock(), random.Random(seed)
+        self._case, self.clock, self._chance = case, Clock(), random.Random(seed)
         capacity = true_capacity - sum(crowd.shared for crowd in case.crowds)
         self._engines = [
-            SimulatedEngine(self._clock, f"engine-{index}", capacity, CACHE_TOKENS)
+            SimulatedEngine(self.clock, f"engine-{index}", capacity, CACHE_TOKENS)
             for index in range(case.engines)
         ]
         self.gateways = [
-            Gateway(self._clock, self._engines, max_hold, has_counts) for _ in range(case.replicas)
+            Gateway(self.clock, self._engines, max_hold, has_counts) for _ in range(case.replicas)
         ]
         self._runs = [itertools.cycle(crowd.runs) for crowd in case.crowds]
         self._waiting = {}
@@ -149,7 +149,7 @@ class World:
 
     def play(self, seconds, warm_up):
         """A batch is counted from its start to its end, whatever the times given."""
-        clock, case = self._clock, self._case
+        clock, case = self.clock, self._case
         self._tick()
         for index, crowd in enumerate(case.crowds):
             for _ in range(crowd.clients):
@@ -176,7 +176,7 @@ class World:
             gateway.tick()
         for engine in self._engines:
             engine.make_report()
-        self._clock.at(self._clock.now + self.report_interval, self._tick)
+        self.clock.at(self.clock.now + self.report_interval, self._tick)
 
     def _start_run(self, crowd, anywhere=False):
         turns = next(self._runs[crowd])
@@ -186,7 +186,7 @@ class World:
         self._next_turn(crowd, iter(turns), Prompt([(0, self._case.crowds[crowd].shared, crowd)]))
 
     def _next_turn(self, crowd, run, prompt):
-        clock, shared = self._clock, self._case.crowds[crowd].shared
+        clock, shared = self.clock, self._case.crowds[crowd].shared
         if (turn := next(run, None)) is None:
             self._result.runs += not crowd
             if not self._case.is_batch:

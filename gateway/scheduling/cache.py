@@ -162,9 +162,11 @@ class CacheModel:
         self._evict()
         return segment
 
-    def leave(self, segment: Segment, more_output: int, now: float) -> None:
-        """`more_output` corrects what `enter` was told."""
-        self._resize(segment, max(segment.tokens + more_output, 0))
+    def leave(self, segment: Segment, reserved: int, output: int, now: float) -> None:
+        """A request ends. It made `output` ids, where `enter` was told of `reserved`."""
+        # Only a history keeps its output. Or a prompt that is always in use would grow for ever.
+        is_history = segment.users == 1 and not segment.children
+        self._resize(segment, segment.tokens - reserved + (output if is_history else 0))
         for each in segment.path():
             each.users -= 1
             each.last_used = now

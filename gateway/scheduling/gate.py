@@ -104,8 +104,13 @@ class Gate:
         self.cache.give_up_on(now - self._horizon)
 
     def wanted_tokens(self) -> float:
-        """The working set, with idle histories counted by how much of the traffic is reuse."""
-        return self.cache.working_set - self.cache.idle_tokens() * (1 - self.hits.reuse)
+        """This gateway's part of the working set, for operators.
+
+        Idle histories count by how much of the traffic is reuse. Replicas all remember the same
+        ones, so each counts its share.
+        """
+        counted = self.hits.reuse * self.hits.share
+        return self.cache.working_set - self.cache.idle_tokens() * (1 - counted)
 
     def is_cheap(self, ticket: Ticket, match: Match) -> bool:
         """Whether its history is cached, or so little is missing that it can do no harm."""
@@ -155,7 +160,7 @@ class Gate:
 
     def end(self, stay: Stay, now: float, output_tokens: int, cached_tokens: int | None) -> None:
         self.timing.advance(now, self._horizon)
-        self.cache.leave(stay.segment, output_tokens - stay.reserved, now)
+        self.cache.leave(stay.segment, stay.reserved, output_tokens, now)
         self.timing.end(stay.started)
         if not stay.has_begun:
             self.timing.end_prefill(stay.started, stay.is_cold, is_done=False)

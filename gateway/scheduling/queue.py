@@ -29,7 +29,7 @@ class HoldQueue:
 
     def __init__(self, max_hold: float) -> None:
         self.lines: dict[str, list[Ticket]] = {}
-        """An owner with no ticket has no line."""
+        """An owner with no ticket has no line. One whose ticket leaves goes to the back."""
         self._max_hold = max_hold
         self._by_age: list[Ticket] = []
         self._serials = itertools.count(1)
@@ -56,10 +56,10 @@ class HoldQueue:
 
     def take(self, ticket: Ticket) -> None:
         """Its wait is over."""
-        line = self.lines[ticket.owner]
+        line = self.lines.pop(ticket.owner)
         del line[bisect_left(line, _by_turn(ticket), key=_by_turn)]
-        if not line:
-            del self.lines[ticket.owner]
+        if line:
+            self.lines[ticket.owner] = line
         del self._by_age[bisect_left(self._by_age, _by_age(ticket), key=_by_age)]
         ticket.serial = 0
         self._places.pop(_identity(ticket), None)

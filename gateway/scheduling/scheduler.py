@@ -10,6 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from gateway.engines.base import Engine
@@ -20,6 +21,7 @@ from gateway.scheduling.routing import Option, in_order
 from gateway.scheduling.ticket import Ticket
 
 # How far one decision looks for a request that fits, so that a long queue costs no more.
+_OWNERS_RANKED = 128
 _OWNERS_TRIED = 8
 _TICKETS_TRIED = 64
 # This many of the oldest are let in early if need be, spaced by this many cold prefills' time.
@@ -132,9 +134,8 @@ class Scheduler:
     def figures(self) -> Figures:
         gates = [gate for gate in self._gates.values() if gate.capacity]
         capacity, own = sum(g.capacity for g in gates), sum(g.cache.capacity for g in gates)
-        wanted = sum(gate.wanted_tokens() for gate in gates) + sum(
-            ticket.need for ticket in self._queue
-        )
+        held = {ticket.sketch: ticket.need for ticket in self._queue}  # Equal prompts count once.
+        wanted = sum(gate.wanted_tokens() for gate in gates) + sum(held.values())
         # Other replicas have the rest, in proportion.
         return Figures(len(self._queue), round(wanted * capacity / own) if own else 0, capacity)
 
@@ -184,7 +185,8 @@ class Scheduler:
             usage = sum(gate.cache.by_owner[line[0].owner] for gate in gates.values())
             return usage, line[0].arrived
 
-        lines = heapq.nsmallest(_OWNERS_TRIED, self._queue.lines.values(), key=rank)
+        ranked = islice(self._queue.lines.values(), _OWNERS_RANKED)
+        lines = heapq.nsmallest(_OWNERS_TRIED, ranked, key=rank)
         for line in lines:
             room = {engine: self._room_for(line[0].owner, gate) for engine, gate in gates.items()}
             room.update(dict.fromkeys(with_slack, math.inf))
@@ -201,9 +203,12 @@ class Scheduler:
                     if option := self._now_fitting(ticket, options):
                         return ticket, option
         # An engine with nothing to do also takes a run that belongs elsewhere.
-        idle = [engine for engine in with_slack if gates[engine].is_idle]
-        options = self._options(lines[0][0], _with_adapter(lines[0][0], idle))
-        return (lines[0][0], options[0]) if options else None
+        if idle := [engine for engine, gate in gates.items() if gate.is_idle]:
+            adapters = {None, *(adapter for engine in idle for adapter in engine.adapters)}
+            for ticket in chain(lines[0], self._queue):
+                if ticket.request.adapter in adapters:
+                    return ticket, self._options(ticket, _with_adapter(ticket, idle))[0]
+        return None
 
     def _early(self, engines: Sequence[Engine], now: float) -> Option | None:
         """Where the oldest goes now, if several are about to be due together.

@@ -20,7 +20,7 @@ def enter(cache, prompt, owner="", output=0):
 
 
 def serve(cache, prompt, now=0, output=0):
-    cache.leave(enter(cache, prompt), output, now)
+    cache.leave(enter(cache, prompt), 0, output, now)
 
 
 def sized(capacity):
@@ -42,6 +42,16 @@ def test_a_shared_prefix_counts_once():
     for run in range(2, 7):
         serve(cache, ids(1, 8192) + ids(run, 1000))
     assert cache.working_set == 8192 + 5 * 1000
+
+
+@pytest.mark.parametrize("other", [ids(1, 1024), ids(1, 2048)], ids=["same", "longer"])
+def test_the_outputs_of_a_prompt_that_stays_in_use_do_not_add_up(other):
+    cache = sized(100_000)
+    enter(cache, ids(1, 1024))
+    enter(cache, other)
+    for now in range(100):
+        cache.leave(enter(cache, ids(1, 1024), output=300), 300, 500, now)
+    assert cache.working_set == len(other)
 
 
 def test_another_salt_or_adapter_shares_nothing():
@@ -119,7 +129,7 @@ def test_any_order_of_requests_leaves_nothing_counted_and_bounded_memory(seed, m
     for now in range(600):
         if running and (len(running) > 5 or chance.random() < 0.5):
             segment, output = running.pop(chance.randrange(len(running)))
-            cache.leave(segment, chance.randint(0, 99) - output, now)
+            cache.leave(segment, output, chance.randint(0, 99), now)
         else:
             base = chance.choice(prompts)
             kept = chance.choice([len(base), chance.randint(1, len(base))])
@@ -128,8 +138,8 @@ def test_any_order_of_requests_leaves_nothing_counted_and_bounded_memory(seed, m
             running.append((enter(cache, prompts[-1], chance.choice("ab"), output), output))
         cache.give_up_on(now - chance.choice([5, 500]))
         assert cache.working_set == sum(cache.by_owner.values()) >= 0
-    for segment, _ in running:
-        cache.leave(segment, 0, 600)
+    for segment, output in running:
+        cache.leave(segment, output, 0, 600)
     cache.give_up_on(601)
     assert cache.working_set == 0 and not cache.by_owner
 

@@ -177,6 +177,21 @@ def test_an_engine_that_joins_takes_the_queue():
     assert pool.released() == held and {ticket.engine.name for ticket in held} == {"new"}
 
 
+def test_an_idle_engine_takes_a_request_from_behind_one_whose_adapter_it_lacks():
+    pool = Pool(engines=2)
+    busy, idle = pool.engines
+    busy.adapters = ["tuned"]
+    running = pool.fill()
+    for name in range(2, 100):
+        tuned = ticket_of(ids(name, 6000), adapter="tuned")
+        pool.scheduler.place(tuned, [busy], pool.now, may_wait=True)
+    plain = pool.send(200, 20_000)
+    for ticket in running:
+        if ticket.engine is idle:
+            pool.end(ticket)
+    assert pool.released() == [plain] and plain.engine is idle
+
+
 def test_a_request_comes_back_with_no_engine_once_its_adapter_is_gone():
     pool = Pool()
     pool.engines[0].adapters = ["tuned"]
@@ -190,5 +205,6 @@ def test_a_request_comes_back_with_no_engine_once_its_adapter_is_gone():
 def test_the_working_set_counts_what_runs_and_what_is_held():
     pool = Pool()
     pool.fill()
-    pool.send(1, 50_000)
-    assert pool.scheduler.figures() == (1, 130_000, CAPACITY)
+    for _ in range(3):
+        pool.send(1, 50_000)
+    assert pool.scheduler.figures() == (3, 130_000, CAPACITY)

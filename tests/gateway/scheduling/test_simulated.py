@@ -1,5 +1,6 @@
 """Whole workloads on simulated engines, whose clock is arithmetic. The runs are made up."""
 
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -76,3 +77,17 @@ def test_a_second_key_does_not_wait_behind_the_overload():
     chats = Crowd(4, [[Turn(20, 500, 0, 100), Turn(20, 700, 500, 100)]], 200)
     held, direct = (sorted(play(Case([AGENTS, chats]), hold).waits[1]) for hold in (480, 0))
     assert held[int(0.95 * len(held))] < direct[int(0.95 * len(direct))] / 10
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_half_of_what_fits_gives_a_ratio_of_about_a_half(replicas):
+    world, ratios = World(Case([replace(AGENTS, clients=6)], replicas=replicas), 480), []
+
+    def sample():
+        figures = [gateway.scheduler.figures() for gateway in world.gateways]
+        ratios.append(max(each.working_set for each in figures) / CACHE_TOKENS)
+
+    for second in range(600, 2400, 20):
+        world.clock.at(second, sample)
+    world.play(1800, warm_up=600)
+    assert 0.3 < statistics.median(ratios) < 0.65
