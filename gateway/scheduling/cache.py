@@ -56,7 +56,9 @@ class Segment:
         self.tokens = 0
         """With the output that followed it."""
         self.cached = 0
+        """Those of `tokens` that have not been evicted."""
         self.users = 0
+        """The running requests whose prompts include it."""
         self.histories = 0
         """How many have begun at or after it."""
         self.last_used = 0.0
@@ -77,11 +79,14 @@ class Match(NamedTuple):
     last: Segment
     """The last segment that it agrees with, perhaps only in part."""
     agreed_bytes: int
+    """Of the sketch: what some earlier prompt started with."""
     shared_bytes: int
     """Of the sketch: what many histories start with."""
     known: int
+    """Sent before, whether or not they are still cached."""
     cached: int
     in_working_set: int
+    """Cached, and either in use or expected back."""
     is_next_turn: bool
     """Whether it extends the history `last`, perhaps with that one's end rewritten."""
 
@@ -129,6 +134,7 @@ class CacheModel:
                 in_working_set = min(in_working_set, before)
         known = min(tokens_in(agreed), length)
         cached = min(cached, known)
+        # It must end at an idle leaf, and keep four fifths of what only that leaf has.
         is_next_turn = (
             not (segment.users or segment.children)
             and segment.parent is not None

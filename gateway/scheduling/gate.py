@@ -82,6 +82,7 @@ class Gate:
         return self.is_holding and not (self.hits.is_alone or self.hits.has_counts)
 
     def observe(self, report: CacheReport | None, has_queue: bool) -> None:
+        """Read the engine's latest report, and decide whether to hold."""
         hits = self.hits
         if report is not None and report is not self._report:
             self.capacity = report.capacity
@@ -137,7 +138,10 @@ class Gate:
         return ticket.length - match.in_working_set + self._output_of(ticket)
 
     def room_for(self, owner: str, owners: int) -> float:
-        """An owner may take its equal share, even if that evicts those who have more."""
+        """The tokens that one of so many owners may add to the working set.
+
+        It may take its equal share, even if that evicts those who have more.
+        """
         if not self.is_holding:
             return math.inf
         return max(self.room, self._limit / owners - self.cache.by_owner[owner])

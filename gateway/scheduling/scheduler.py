@@ -20,7 +20,8 @@ from gateway.scheduling.queue import HoldQueue
 from gateway.scheduling.routing import Option, in_order
 from gateway.scheduling.ticket import Ticket
 
-# How far one decision looks for a request that fits, so that a long queue costs no more.
+# How far one decision looks for a request that fits, so that a long queue costs no more: it ranks
+# the owners at the front, tries the best of those, and tries the first tickets of each.
 _OWNERS_RANKED = 128
 _OWNERS_TRIED = 8
 _TICKETS_TRIED = 64
