@@ -53,6 +53,11 @@ def read(page, piece=1 << 16):
     return reader.finish()
 
 
+@pytest.fixture(autouse=True)
+def _checks_may_come_in_a_row(monkeypatch):
+    monkeypatch.setattr(vllm_metrics, "_OFTEN_SECONDS", 0)
+
+
 async def check(engine, times=1):
     """Health checks, each of which must pass, with the reading that each one starts."""
     for _ in range(times):
@@ -160,6 +165,20 @@ def test_an_idle_engine_is_rarely_read_and_a_busy_one_at_each_check(new_engine, 
             await check(engine)
             assert engine.cache_report() == first
             assert engine.cache_report() is not first
+
+    asyncio.run(run())
+
+
+def test_a_report_can_be_asked_for_between_checks_but_not_too_often(new_engine, monkeypatch):
+    server = new_engine(cache=PrefixCache(1024))
+
+    async def run():
+        async with http_engine(server.url) as engine:
+            for least_seconds, scrapes in (0, 1), (0, 2), (1e6, 2):
+                monkeypatch.setattr(vllm_metrics, "_OFTEN_SECONDS", least_seconds)
+                engine.refresh_report()
+                await engine._metrics_query
+                assert server.scrapes == scrapes
 
     asyncio.run(run())
 
