@@ -6,7 +6,7 @@ A step takes a modelled time, and no GPU is used. Runs have a sixteenth of their
 runs up to `--speed` times as fast, and every figure is scaled back. Both arms get the same runs in
 the same order, in words that no cache has seen. Several engines are behind SMG `cache_aware`.
 
-Each client starts at a random turn of its first run, and the first ten minutes are not counted.
+Each client starts at a random turn of its first run, and a warm-up is not counted.
 A batch starts at its first turns, and all of it is counted.
 """
 
@@ -27,12 +27,18 @@ from benchmarks.agents_clients import Clients
 from benchmarks.agents_servers import Servers
 from benchmarks.load import percentile
 
-WARM_UP_MINUTES = 10
 SATURATED_PERCENT = 80
 HEADER = (
     "Case", "Front", "Turns a minute", "vs direct", "Prompt tokens computed a turn", "Cached",
     "Finished runs", "Wait for a first token: median, p99, longest (s)", "Also",
 )  # fmt: skip
+
+
+class Period(NamedTuple):
+    warm_up: float
+    """In modelled minutes."""
+    seconds: float
+    """Real ones, which are counted."""
 
 
 class Result(NamedTuple):
@@ -46,17 +52,17 @@ class Result(NamedTuple):
         return self.tallies[0].turns / self.minutes
 
 
-async def measure(salt, case, arm, speed, seconds):
+async def measure(salt, case, arm, speed, period):
     clients = Clients(case, [front.port for front in arm.fronts], speed, salt)
     playing = None
     if not case.is_batch:
         playing = asyncio.create_task(clients.play())
-        await asyncio.wait([playing], timeout=WARM_UP_MINUTES * 60 / speed)
+        await asyncio.wait([playing], timeout=period.warm_up * 60 / speed)
     before = await asyncio.to_thread(arm.tokens)
     clients.restart_count()
     began = time.perf_counter()
     if playing:
-        await asyncio.wait([playing], timeout=seconds)
+        await asyncio.wait([playing], timeout=period.seconds)
         playing.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await (playing or clients.play())
@@ -65,7 +71,7 @@ async def measure(salt, case, arm, speed, seconds):
     return Result(clients.tallies, minutes, after[0] - before[0], after[1] - before[1])
 
 
-def run_together(name, case, arms, speed, seconds):
+def run_together(name, case, arms, speed, period):
     """Each arm's result. It warns if the cores were too busy to keep the steps' times."""
     loads, salt = [], random.random()
 
@@ -77,7 +83,7 @@ def run_together(name, case, arms, speed, seconds):
 
     async def run():
         watching = asyncio.create_task(watch())
-        results = await asyncio.gather(*(measure(salt, case, arm, speed, seconds) for arm in arms))
+        results = await asyncio.gather(*(measure(salt, case, arm, speed, period) for arm in arms))
         watching.cancel()
         return results
 
@@ -90,14 +96,14 @@ def run_together(name, case, arms, speed, seconds):
     return results
 
 
-def compare(name, case, servers, seconds):
+def compare(name, case, servers, period):
     """tokenwire's result and the direct one. Arms of one engine each run side by side."""
     starters = [servers.through_tokenwire, servers.direct]
     results = []
     for group in [starters] if case.engines == 1 else [[start] for start in starters]:
         with contextlib.ExitStack() as running:
             arms = [start(case, running) for start in group]
-            results += run_together(name, case, arms, servers.speed, seconds)
+            results += run_together(name, case, arms, servers.speed, period)
     return results
 
 
@@ -118,8 +124,8 @@ def row(case, result, direct):
     ]
 
 
-def report(name, case, servers, seconds):
-    ours, direct = compare(name, case, servers, seconds)
+def report(name, case, servers, period):
+    ours, direct = compare(name, case, servers, period)
     for front, result in ("direct" if case.engines == 1 else "SMG", direct), ("tokenwire", ours):
         print_row([name, front, *row(case, result, direct)])
 
@@ -141,6 +147,7 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=120, help="real seconds to count in a case"
     )
+    parser.add_argument("--warm-up", type=float, default=10, help="modelled minutes not to count")
     parser.add_argument(
         "--way",
         choices=["upstream", "in-process", "link"],
@@ -158,7 +165,7 @@ def main():
         speed = options.speed / divisor
         with Servers(speed, options.way, options.enable_prompt_tokens_details) as servers:
             for name in group:
-                report(name, known[name], servers, options.seconds)
+                report(name, known[name], servers, Period(options.warm_up, options.seconds))
 
 
 if __name__ == "__main__":
