@@ -79,7 +79,7 @@ class Scheduler:
             self._start(ticket, first, now)
         elif option := self._fitting(ticket, options, takes_slack=not self._queue):
             self._start(ticket, option, now)
-        elif may_wait and self._max_hold:
+        elif may_wait:
             self._queue.add(ticket, now)
         else:
             self._start(ticket, _least_full(ticket, options), now)
@@ -216,15 +216,10 @@ class Scheduler:
 
         Or their prefills would form one queue in the engine, with every cached turn behind it.
         """
-        seconds = (
-            _PACE
-            * max(self._gates[engine].timing.cold_seconds for engine in engines)
-            / len(engines)
-        )
-        left = (ticket.arrived + self._max_hold - now for ticket in self._queue)
-        if not any(
-            place * seconds > time for place, time in zip(range(_PACED), left, strict=False)
-        ):
+        slowest = max(self._gates[engine].timing.cold_seconds for engine in engines)
+        spacing = _PACE * slowest / len(engines)
+        left = [ticket.arrived + self._max_hold - now for ticket in islice(self._queue, _PACED)]
+        if all(place * spacing <= seconds for place, seconds in enumerate(left)):
             return None
         ticket = self._queue.oldest
         options = in_order(ticket, self._options(ticket, _with_adapter(ticket, engines)))
