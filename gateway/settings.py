@@ -94,6 +94,8 @@ class Settings(LoadSettings):
     """A running vLLM or tokenwire engine; repeatable. dns+http://NAME:PORT follows the DNS."""
     upstream_api_key: str | None = None
     """The key that upstreams ask for."""
+    upstream_admin_key: str | None = None
+    """The key that upstreams ask for on their control routes. Default: --upstream-api-key."""
     tokenizer: str | None = None
     """A Hub name or a folder, if the tokenizer is not the model's."""
     served_model_name: str | None = None

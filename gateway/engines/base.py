@@ -13,11 +13,12 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy
 
+from gateway.engines.controls import Controls
 from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 Logprob = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 FinishReason = Annotated[str, msgspec.Meta(pattern=r"\A(stop|length|repetition)\Z")]
 
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+"""vLLM's names. Raw is the model's own distribution, and processed the one that was sampled."""
 
 Grammar = dict[str, Any]
 """`{"json_object": True}`, or a text under `json`, `regex`, `grammar` or `structural_tag`."""
@@ -87,6 +91,8 @@ class TokenInfo(msgspec.Struct, array_like=True, gc=False):
     """The likeliest ids at this position and their logprobs, best first."""
     rank: int | None = None
     """The id's own place among the likeliest, from 1. Engines tell it for a prompt's ids."""
+    sampling_mask: list[TokenId] | None = None
+    """The ids that top-k and top-p left to sample from, if the engine tells them."""
 
 
 class PackedScores(msgspec.Struct, gc=False):
@@ -207,6 +213,9 @@ class Engine(ABC):
         """Only for a remote engine, where it may differ from that of the others."""
         self.weight_version = "default"
         """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
+        self.logprobs_mode: LogprobsMode | None = None
+        """None if the engine does not tell."""
+        self.controls = Controls()
         self.last_output = monotonic()
         self.paused = False
         """Whether its scheduler last said that it is paused or asleep. Its streams then wait."""
@@ -232,6 +241,13 @@ class Engine(ABC):
 
     def has_weights(self, version: str | None) -> bool:
         return version is None or version == self.weight_version
+
+    def note_weights(self, version: str) -> None:
+        """Ids that are delivered from now on were sampled by these weights."""
+        self.weight_version = version
+
+    def note_pause(self, is_paused: bool) -> None:
+        self.paused = is_paused
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
         """Start a request. `listener` gets its deltas, up to one that finishes or fails it."""

@@ -82,6 +82,7 @@ class _Merged:
                 self.last.finish_reason if is_last else None,
                 self.last.stop_reason if is_last else None,
                 None if first_text else self.first.prompt_scores,
+                self.last.provenance if is_last else None,
             )
 
 

@@ -267,6 +267,7 @@ class Choice:
             del self.output[:]
             infos: list[TokenInfo] | None = None if update.infos is None else []
             update = Update(self._index, [], "", infos, "length", None, update.prompt_scores)
+        update.provenance = self._request.provenance()
         self.finished = True
         self._request.close()
         self._generation.finish_choice(update)

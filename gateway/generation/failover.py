@@ -34,6 +34,7 @@ from gateway.errors import (
     no_engine,
 )
 from gateway.generation.dispatcher import Submission, Waiter
+from gateway.generation.job import Provenance, WeightSpan
 from gateway.generation.runtime import Runtime
 from gateway.pacing import has_turn
 
@@ -179,6 +180,11 @@ class FailoverRequest:
             raise EngineFailedError("The engine failed, and another did not repeat its output.")
         infos = delta.infos and delta.infos[count:]
         return replace(delta, token_ids=delta.token_ids[count:], infos=infos)
+
+    def provenance(self) -> Provenance:
+        engine, length = self._engine, len(self._output)
+        spans = [WeightSpan(engine.weight_version if engine else None, 0, length)] if length else []
+        return Provenance(spans, engine.logprobs_mode if engine else None)
 
     def check_weights(self) -> None:
         """A stock vLLM names its weights only as a request ends, so look again then."""

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import msgspec
 
 from gateway.budget import BYTES_PER_ENCODED_ID
-from gateway.engines.base import EngineRequest, TokenInfo
+from gateway.engines.base import EngineRequest, LogprobsMode, TokenInfo
 from gateway.errors import ApiError
 from gateway.generation.options import StopWatcher
 
@@ -71,6 +71,25 @@ Usage = dict[str, Any]
 """`prompt_tokens`, `completion_tokens` and `total_tokens`, and OpenAI's details if known."""
 
 
+class WeightSpan(msgspec.Struct, frozen=True, gc=False):
+    """The output's ids from `start` up to `end` were sampled by the weights named `version`."""
+
+    version: str | None
+    """None where nobody can know, as for the ids of `resume_from`."""
+    start: int
+    end: int
+
+
+class Provenance(msgspec.Struct, gc=False):
+    """What made one choice's whole output, across every engine that had a part in it."""
+
+    weight_versions: list[WeightSpan]
+    """In order, and with no gap."""
+    logprobs_mode: LogprobsMode | None = None
+    routed_experts: bytes | None = None
+    """A `.npy` file with a row for each id of the prompt and the output, but for the last."""
+
+
 class Update(msgspec.Struct, gc=False):
     """What one choice gained in one step, or in several."""
 
@@ -81,6 +100,8 @@ class Update(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     prompt_scores: TokenInfos | None = None
+    provenance: Provenance | None = None
+    """It comes with the finish reason."""
 
 
 class TokenFastPath(Protocol):

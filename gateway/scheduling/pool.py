@@ -17,6 +17,8 @@ class Pool:
     def __init__(self, scheduler: Scheduler | None = None) -> None:
         self.scheduler = scheduler or Scheduler()
         self.ready: list[Engine] = []
+        self.joining: list[Engine] = []
+        """Engines that are loading the pool's weights. With none ready, requests wait for them."""
         self.leaving: list[Engine] = []
         """Engines that take no new work, but still have streams."""
         self.expected: list[str] = []
