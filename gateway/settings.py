@@ -116,7 +116,7 @@ class Settings(LoadSettings):
     api_key_file: FilePath | None = None
     """A file of keys, one to a line."""
     admin_key: Annotated[str, Field(min_length=1)] | None = None
-    """The key for /metrics. Where there are API keys, /metrics is off without it."""
+    """The key for control routes, which are off without it. With API keys, so is /metrics."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """A second port, which serves only /metrics and asks for no key."""
     allow_anonymous: bool = False

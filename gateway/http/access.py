@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import re
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
+from typing import get_args
 from urllib.parse import urlsplit
 
+from gateway.engines.controls import TransferCall
 from gateway.errors import ApiError, quoted
 from gateway.http.exchange import Exchange
 from gateway.http.routes.pages import is_page
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
+ADMIN_PATHS = frozenset(
+    {
+        *("/weights", "/weight_info", "/update_weight_version", "/engines", "/get_world_size"),
+        *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
+        *("/reset_prefix_cache", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+        *(f"/{call}" for call in get_args(TransferCall)),
+        "/conversations",
+    }
+)
+"""The routes that take only the admin key, and are off without one."""
+_SAMPLE_PATH = re.compile(r"/conversations/[^/]+(/metadata)?")
+"""The routes that take the admin key as well as an API key."""
 _STREAM_ADDRESSES = "/v1/streams/"  # Such an address is its own credential, and needs no key.
 
 
@@ -59,9 +74,23 @@ class Access:
             if not is_metrics_port:
                 self._check_admin_key(exchange)
         elif not (path in HEALTH_PATHS or is_page(path) or path.startswith(_STREAM_ADDRESSES)):
-            if self._keys:
-                exchange.owner = _matching_digest(exchange, self._keys, "API key")
+            self._check_key(exchange, path)
             exchange.connection.transport.is_trusted = True
+
+    def _check_key(self, exchange: Exchange, path: str) -> None:
+        if path in ADMIN_PATHS:
+            if not self._admin_keys:
+                message = "This route is off. Start tokenwire with --admin-key to turn it on."
+                raise ApiError(404, "controls_off", message)
+            _matching_digest(exchange, self._admin_keys, "admin key")
+            exchange.is_admin = True
+        elif self._admin_keys and _SAMPLE_PATH.fullmatch(path):
+            exchange.is_admin = bool(_matches(_sent_digests(exchange), self._admin_keys))
+        if exchange.is_admin:  # The admin key may be an API key too.
+            own = _matches(_sent_digests(exchange), self._keys)
+            exchange.owner = own[0].hex() if own else ""
+        elif self._keys:
+            exchange.owner = _matching_digest(exchange, self._keys, "API key")
 
     def _check_admin_key(self, exchange: Exchange) -> None:
         if self._admin_keys:
@@ -103,16 +132,22 @@ def _digests(keys: Iterable[str]) -> list[bytes]:
     return [sha256(key.encode()).digest() for key in keys]
 
 
-def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str:
-    """A client may fill both headers from different settings, so one right key is enough."""
+def _sent_digests(exchange: Exchange) -> list[bytes]:
     scheme, _, bearer = exchange.headers.get(b"authorization", b"").partition(b" ")
     sent = [bearer if scheme.lower() == b"bearer" else b"", exchange.headers.get(b"x-api-key", b"")]
-    digests = [sha256(key).digest() for key in map(bytes.strip, sent) if key]
-    if not digests:
+    return [sha256(key).digest() for key in map(bytes.strip, sent) if key]
+
+
+def _matches(sent: list[bytes], known: list[bytes]) -> list[bytes]:
+    return [ours for digest in sent for ours in known if hmac.compare_digest(digest, ours)]
+
+
+def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str:
+    """A client may fill both headers from different settings, so one right key is enough."""
+    if not (sent := _sent_digests(exchange)):
         advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, "invalid_api_key", f"This route needs an {wanted}. {advice}")
-    matches = [ours for digest in digests for ours in known if hmac.compare_digest(digest, ours)]
-    if not matches:
+    if not (matches := _matches(sent, known)):
         raise ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
     return matches[0].hex()
 

@@ -43,6 +43,7 @@ class Exchange:
         "headers",
         "held_seconds",
         "id",
+        "is_admin",
         "is_detached",
         "limits",
         "outcome",
@@ -65,6 +66,8 @@ class Exchange:
         given = self.header(b"x-request-id")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.owner = ""
+        self.is_admin = False
+        """It came with the admin key, on a route that takes that."""
         self.work_size = 0
         self.status = 0
         self.outcome = "ok"
