@@ -43,6 +43,9 @@ class PrefixCache:
         while len(self._blocks) * BLOCK > self.capacity:
             self._blocks.popitem(last=False)
 
+    def clear(self):
+        self._blocks.clear()
+
     def metrics(self, requests):
         config = f'enable_prefix_caching="True",engine="0",kv_cache_size_tokens="{self.stated}"'
         return (

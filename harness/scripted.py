@@ -7,6 +7,7 @@ import zlib
 
 from aiohttp import web
 
+from harness.scripted_controls import ScriptedControls, error, until
 from harness.servers import free_port
 
 CUT = "cut"  # The connection is dropped.
@@ -15,16 +16,29 @@ ERROR = "error"  # An error event with code 500.
 HANG = "hang"
 
 
-def chain(prompt, count):
+def chain(prompt, count, checkpoint=""):
     """Each id depends only on those before it, so any engine continues the same output."""
     ids = list(prompt)
     for _ in range(count):
-        ids.append(4 + zlib.crc32(repr((len(ids), ids[-3:])).encode()) % 256)
+        ids.append(4 + zlib.crc32(f"{(len(ids), ids[-3:])}{checkpoint}".encode()) % 256)
     return ids[len(prompt) :]
 
 
 def chained(body):
     return chain(body["token_ids"], body["sampling_params"]["max_tokens"])
+
+
+def by_checkpoint(engine, seconds=0.0):
+    """A script whose each id is that of `chain` under the checkpoint that is loaded by then."""
+
+    def script(body):
+        ids = list(body["token_ids"])
+        while True:
+            ids += chain(ids, 1, engine.checkpoint)
+            yield ids[-1]
+            yield float(seconds)
+
+    return script
 
 
 def paced(steps, seconds):
@@ -39,7 +53,7 @@ def held(steps, count, released):
     yield from steps[count:]
 
 
-class ScriptedVllm:
+class ScriptedVllm(ScriptedControls):
     """`script` is a list of steps, or makes one from a request's body.
 
     A step is an id, a list of ids sent at once, seconds to wait as a float, a dict to send as it
@@ -67,6 +81,7 @@ class ScriptedVllm:
             self.start()
 
     def reset(self):
+        self.reset_controls()
         self.script = chained
         self.requests = []
         self.headers = []
@@ -74,12 +89,9 @@ class ScriptedVllm:
         self.health = 200
         self.frozen = False
         self.core_frozen = False
-        self.paused = False
         self.probe_timeout = 20.0
         self.tells_weights = False
-        self.weights = "default"
         self.logprob = -0.5
-        self.adapters = []
         self.cached_tokens = None
         self.cache = None
         self.metrics = None
@@ -111,25 +123,25 @@ class ScriptedVllm:
         await self._runner.setup()
         await web.TCPSite(self._runner, self.host, self.port, backlog=8192).start()
 
-    async def _thaw(self, core=False):
-        while self.frozen or (core and (self.core_frozen or self.paused)):
+    async def _wait_for_step(self, aborts):
+        """False if a pause has aborted the request, which began after that many such pauses."""
+        while self.frozen or self.core_frozen or self.is_loading or self.paused:
+            if self.aborts != aborts:
+                break
             await asyncio.sleep(0.02)
+        return self.aborts == aborts
 
     async def _probe_core(self):
         """Both of vLLM's front ends answer so, while their /health stays 200."""
         try:
             async with asyncio.timeout(self.probe_timeout):
-                await self._reach_core()
-            reason = "sleeping" if self.paused else None
+                await self.reach_core()
+            reason = "sleeping" if self.paused or self.is_draining else None
         except TimeoutError:
             reason = "probe_timeout"
         if reason is None:
             return web.Response()
         return web.json_response({"status": "not_ready", "reason": reason}, status=503)
-
-    async def _reach_core(self):
-        while self.core_frozen:
-            await asyncio.sleep(0.02)
 
     async def _metrics(self, request):
         self.scrapes += 1
@@ -143,21 +155,21 @@ class ScriptedVllm:
         return web.Response(status=page) if isinstance(page, int) else web.Response(body=page)
 
     async def _handle(self, request):
-        await self._thaw()
+        await until(lambda: not self.frozen)
         if request.path == "/metrics":
             return await self._metrics(request)
         if request.path == "/health_generate":
             return await self._probe_core()
-        if request.path == "/weight_info" and self.tells_weights:
-            await self._reach_core()
-            return web.json_response({"weight_version": self.weights})
         if request.path == "/health":
             status = self.health() if callable(self.health) else self.health
             if status == CUT:
                 request.transport.close()
             return web.Response(status=500 if status == CUT else status)
-        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+        is_guarded = self.key and request.path.startswith(("/v1", "/inference", "/tokenize"))
+        if is_guarded and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
+        if (reply := await self.control(request)) is not None:
+            return reply
         if request.path == "/v1/models":
             base = {"id": "toy", "root": self.root, "parent": None, "max_model_len": self.context}
             adapters = [{"id": name, "root": name, "parent": "toy"} for name in self.adapters]
@@ -175,15 +187,28 @@ class ScriptedVllm:
         self.headers.append(request.headers)
         self.running += 1
         try:
-            return await self._generate(request, body)
+            return await self._schedule(request, body)
         finally:
             self.running -= 1
 
-    async def _generate(self, request, body):
+    async def _schedule(self, request, body):
+        if self.refuses_new:
+            refusal = error(503, "Generation is paused. Please retry after it resumes.")
+            if body["stream"]:  # The status has been sent before the core answers.
+                return web.Response(body=b"data: %s\n\ndata: [DONE]\n\n" % refusal.body)
+            return refusal
+        aborts = self.aborts
+        await until(lambda: not (self.is_draining or self.paused) or self.aborts != aborts)
+        self.scheduled += 1
+        try:
+            return await self._generate(request, body, aborts)
+        finally:
+            self.scheduled -= 1
+
+    async def _generate(self, request, body, aborts):
         steps = self.script(body) if callable(self.script) else self.script
         if isinstance(steps, int):
-            error = {"message": "Scripted refusal.", "code": steps}
-            return web.json_response({"error": error}, status=steps)
+            return error(steps, "Scripted refusal.")
         if isinstance(steps, bytes):
             return web.Response(body=steps)
         params, history, cache = body["sampling_params"], list(body["token_ids"]), self.cache
@@ -192,14 +217,17 @@ class ScriptedVllm:
             rows = [
                 {i: {"logprob": -2.0, "rank": 2}, 4: {"logprob": -1.0}} for i in body["token_ids"]
             ]
-            chunk = self._chunk(params, [steps[0]], "length") | self._usage(cached)
+            chunk = self._chunk(params, [next(iter(steps))], "length", []) | self._usage(cached)
             return web.json_response(chunk | {"prompt_logprobs": [None, *rows[1:]]})
 
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        count = 0
-        for step in steps:
-            await self._thaw(core=True)
+        count, spans, steps = 0, [], iter(steps)
+        while True:
+            # A step is drawn only once the engine runs, so a script sees the weights that take it.
+            step = next(steps, None) if await self._wait_for_step(aborts) else ABORT
+            if step is None:
+                break
             reason = None
             if isinstance(step, float):
                 await asyncio.sleep(step)
@@ -215,7 +243,7 @@ class ScriptedVllm:
             if step == ERROR:
                 chunk, reason = {"error": {"message": "at 10.0.0.7", "code": 500}}, ERROR
             elif step == ABORT:
-                chunk, reason = self._chunk(params, [], ABORT), ABORT
+                chunk, reason = self._chunk(params, [], ABORT, spans), ABORT
             elif isinstance(step, dict):
                 chunk = step
             else:
@@ -226,7 +254,7 @@ class ScriptedVllm:
                     reason = "stop"
                 elif count >= params["max_tokens"]:
                     reason = "length"
-                chunk = self._chunk(params, ids, reason)
+                chunk = self._chunk(params, ids, reason, spans)
                 if reason and cache:
                     cache.store(history[:-1], body.get("cache_salt"))
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
@@ -244,12 +272,18 @@ class ScriptedVllm:
             return {"usage": {}}
         return {"usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
 
-    def _chunk(self, params, ids, reason):
+    def _chunk(self, params, ids, reason, spans):
+        """It adds the ids to `spans`, the request's weight versions so far."""
+        if ids:
+            if not spans or spans[-1]["version"] != self.weights:
+                end = spans[-1]["end"] if spans else 0
+                spans.append({"version": self.weights, "start": end, "end": end})
+            spans[-1]["end"] += len(ids)
         choice = {"index": 0, "token_ids": ids, "finish_reason": reason, "logprobs": None}
         if (width := params.get("logprobs")) is not None:
             choice["logprobs"] = {"content": [self._position(i, width) for i in ids]}
         if reason:
-            choice["weight_versions"] = [{"version": self.weights}]
+            choice["weight_versions"] = spans or None
         return {"choices": [choice]}
 
     def _position(self, token_id, width):

@@ -25,6 +25,7 @@ from gateway.engines.base import (
     PackedScores,
     Sampling,
 )
+from gateway.engines.http_controls import LinkControls
 from gateway.engines.link_messages import (
     CACHE_REPORTS,
     MAX_STEP_BYTES,
@@ -69,6 +70,7 @@ class LinkEngine(RemoteEngine):
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
+        self.controls = LinkControls(self, server)
         self._commands: OrderedDict[str, EngineRequest | str] = OrderedDict()
         """What is not sent yet, by request id. A command is encoded only when its turn comes."""
         self._has_commands = asyncio.Event()

@@ -86,8 +86,12 @@ async def resolve(url: str, *, every_family: bool = False) -> set[str]:
 class Server:
     """An upstream's address, and the short requests that check it."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, admin_key: str | None = None
+    ) -> None:
         self.session = session
+        self.admin_key = admin_key
+        """For its control routes. With none they get the session's key."""
         self.url = url
         self.name = url.partition("://")[2]
 
@@ -135,6 +139,9 @@ class RemoteEngine(Engine):
         self._server = server
         self._checks = 0
         self._bases: list[UpstreamCard] = []
+        self._adapter_changes = 0
+        self.known_adapters: set[tuple[str, str | None]] = set()
+        """The name and path of each adapter that it has had."""
 
     @abstractmethod
     async def open(self, health_timeout: float) -> None:
@@ -143,13 +150,24 @@ class RemoteEngine(Engine):
     def set_cards(self, cards: list[UpstreamCard]) -> None:
         self._bases = [card for card in cards if not card.parent]
         self.adapters = [card.id for card in cards if card.parent]
+        self.known_adapters.update((card.id, card.root) for card in cards if card.parent)
+
+    def note_adapter(self, name: str, path: str | None) -> None:
+        """It has just loaded this adapter, or with no path unloaded it."""
+        self._adapter_changes += 1
+        self.adapters = [other for other in self.adapters if other != name]
+        if path is not None:
+            self.adapters.append(name)
+            self.known_adapters.add((name, path))
 
     async def is_healthy(self) -> bool:
         if self.exited.done() or await self._server.status("/health") != 200:
             return False
         self._checks += 1
         if self._checks % _MODELS_EVERY == 0:
-            before = self._bases
-            self.set_cards(await self._server.cards())
+            before, changes = self._bases, self._adapter_changes
+            cards = await self._server.cards()
+            if changes == self._adapter_changes:  # Or the list may be older than what we know.
+                self.set_cards(cards)
             return self._bases == before  # Or another model has taken this address.
         return True

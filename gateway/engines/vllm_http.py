@@ -20,6 +20,7 @@ from gateway.engines.base import (
     Fault,
     PackedScores,
 )
+from gateway.engines.http_controls import StockControls
 from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.vllm_metrics import MetricsReader
@@ -69,6 +70,7 @@ class VllmHttpEngine(RemoteEngine):
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
+        self.controls = StockControls(self, server)
         self._waiting: OrderedDict[str, PendingRequest] = OrderedDict()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._aborted: list[asyncio.Task[None]] = []

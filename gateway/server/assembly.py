@@ -150,6 +150,7 @@ class Gateway:
                 settings.model,
                 settings.tokenizer,
                 settings.load_options,
+                settings.upstream_admin_key,
             )
             await run_upstreams(upstreams, health, prepare)
             return

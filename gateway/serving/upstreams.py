@@ -45,6 +45,7 @@ class UpstreamOptions:
     model: str | None = None
     tokenizer: str | None = None
     load_options: LoadOptions = field(default_factory=dict)
+    admin_key: str | None = None
 
 
 class Upstreams:
@@ -90,7 +91,8 @@ class Upstreams:
         async with asyncio.TaskGroup() as tasks:
             following: dict[str, asyncio.Task[None]] = {}
             while True:
-                servers = {url: Server(self._session, url) for url in await self._resolve()}
+                key = self._options.admin_key
+                servers = {url: Server(self._session, url, key) for url in await self._resolve()}
                 self._health.pool.expected = [server.name for server in servers.values()]
                 for url in servers.keys() - following.keys():
                     following[url] = tasks.create_task(self._follow(servers[url], tasks))
