@@ -10,7 +10,7 @@ from schemas.anthropic_base import ChosenBy, Effort, Name
 from schemas.anthropic_blocks import InputMessages, TextBlocks
 from schemas.anthropic_tools import ToolChoice, Tools
 from schemas.base import OpenSchema, only
-from schemas.common import WHOLE, SamplerFields, Stops
+from schemas.common import WHOLE, SamplerFields, Stops, WeightVersion
 
 
 class Thinking(OpenSchema):
@@ -99,6 +99,8 @@ class MessagesRequest(CountTokensRequest, SamplerFields):
     stream: bool = False
     return_token_ids: bool = False
     """Add `prompt_token_ids` and `token_ids`."""
+    return_weight_versions: bool = False
+    """Add `weight_versions`, which says which weights sampled each id."""
     compaction: Annotated[None, only()] = None
 
 
@@ -155,6 +157,7 @@ class MessageReply(BaseModel):
     usage: MessageUsage
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
+    weight_versions: list[WeightVersion] | None = None
 
 
 class TokenCount(BaseModel):

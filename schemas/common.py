@@ -115,6 +115,19 @@ class GenerationFields(SamplerFields):
     """Cut a longer prompt to this many ids. -1 is the context's length, less one."""
     truncation_side: Literal["left", "right"] = "left"
     """The end of the prompt that is cut off."""
+    return_weight_versions: bool = False
+    """Say which weights sampled each id: `weight_versions`, with a choice's finish reason."""
+    routed_experts_prompt_start: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 0
+    """Leave this many of the prompt's ids out of `routed_experts`."""
+
+
+class WeightVersion(BaseModel):
+    """The weights named `version` sampled a choice's ids from `start` to before `end`."""
+
+    version: str | None
+    """Null where it cannot be known, as for the ids of `resume_from`."""
+    start: int
+    end: int
 
 
 class PromptTokensDetails(BaseModel):

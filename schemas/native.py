@@ -12,6 +12,7 @@ from schemas.common import (
     TokenIds,
     TopLogprobs,
     Usage,
+    WeightVersion,
 )
 
 
@@ -60,6 +61,7 @@ class GenerateEvent(BaseModel, extra="forbid"):
     bytes: list[list[int]] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    weight_versions: list[WeightVersion] | None = None
 
 
 class GenerateReply(BaseModel, extra="forbid"):

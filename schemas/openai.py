@@ -15,6 +15,7 @@ from schemas.common import (
     TokenIds,
     TopLogprobs,
     Usage,
+    WeightVersion,
 )
 from schemas.limits import MAX_PROMPTS
 from schemas.messages import Messages, TemplateFields
@@ -74,8 +75,6 @@ class OpenAIRequest(GenerationFields):
     thinking_token_budget: Annotated[int, only(-1)] = -1
     repetition_detection: Annotated[None, only()] = None
     watermarking: Annotated[None, only()] = None
-    return_weight_versions: Annotated[bool, only(False)] = False
-    routed_experts_prompt_start: Annotated[int, only(0)] = 0
     kv_transfer_params: _NoEntries = None
     ec_transfer_params: _NoEntries = None
     vllm_xargs: _NoEntries = None
@@ -160,6 +159,8 @@ class _ChoiceFields(BaseModel):
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
     bytes: list[list[int]] | None = None
+    weight_versions: list[WeightVersion] | None = None
+    routed_experts: str | None = None
 
 
 class RankedToken(BaseModel):

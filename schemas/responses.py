@@ -106,6 +106,7 @@ class ResponsesRequest(OpenAIRequest, OpenSchema):
     fields: Annotated[Fields, only(["text"])] = ("text",)
     include_reasoning: Annotated[bool, only(True)] = True
     prompt_logprobs: Annotated[None, only()] = None
+    routed_experts_prompt_start: Annotated[int, only(0), WHOLE] = 0
     response_format: Annotated[None, only()] = None
     """This API has `text.format` for it."""
     chat_template: Annotated[None, only()] = None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from schemas.common import CompletionTokensDetails
+from schemas.common import CompletionTokensDetails, WeightVersion
 from schemas.openai import ChatLogprob
 
 
@@ -128,6 +128,7 @@ class Response(BaseModel):
     """Whether it was stored, which may be false although the request asked for that."""
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
+    weight_versions: list[WeightVersion] | None = None
 
 
 class InputTokenCount(BaseModel):

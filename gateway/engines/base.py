@@ -19,6 +19,7 @@ import msgspec
 import numpy
 
 from gateway.engines.controls import Controls
+from gateway.engines.experts import ExpertRows
 from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,8 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     prompt_logprobs: int | None = None
     structured_outputs: Grammar | None = None
     allowed_token_ids: list[int] | None = None
+    routed_experts_prompt_start: int | None = None
+    """An engine that tells experts leaves out this many rows. None if nobody will read any."""
 
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -180,6 +183,8 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     cached_tokens: Count | None = None
     """How many of the prompt's ids the engine did not compute. It may come with any one delta."""
+    routed_experts: ExpertRows | None = None
+    """The request's next rows. They may come with any delta, also with one that has no ids."""
 
 
 class CacheReport(msgspec.Struct, frozen=True, gc=False):
@@ -215,6 +220,8 @@ class Engine(ABC):
         """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
         self.logprobs_mode: LogprobsMode | None = None
         """None if the engine does not tell."""
+        self.gives_experts = False
+        """True once it is known to tell routed experts."""
         self.controls = Controls()
         self.last_output = monotonic()
         self.paused = False

@@ -62,6 +62,8 @@ class PendingRequest:
             if value is not None
         }
         params["detokenize"] = False
+        if request.sampling.routed_experts_prompt_start == 0:  # vLLM's default.
+            del params["routed_experts_prompt_start"]
         if self.needs_prompt_scores:  # vLLM scores a prompt only in a reply that is not streamed.
             params |= {"max_tokens": 1, "min_tokens": min(1, params["min_tokens"])}
         else:

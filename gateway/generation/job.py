@@ -44,6 +44,8 @@ class Job:
     """Runs for as long as the scheduler holds any of its choices, and is then cancelled."""
     needs_logprobs: bool = True
     """False if no client asked for them, so that an engine may leave them out."""
+    wants_masks: bool = False
+    """Updates have infos whenever the engine tells sampling masks, even with no logprobs."""
     engine_bytes: int = 0
     """Roughly what engines are sent for all the choices, each of which repeats its prompt."""
     prompt_score_count: int = 0
@@ -87,7 +89,10 @@ class Provenance(msgspec.Struct, gc=False):
     """In order, and with no gap."""
     logprobs_mode: LogprobsMode | None = None
     routed_experts: bytes | None = None
-    """A `.npy` file with a row for each id of the prompt and the output, but for the last."""
+    """A `.npy` file with a row for each id of the prompt and the output, but for the last.
+
+    It starts at the request's `routed_experts_prompt_start`.
+    """
 
 
 class Update(msgspec.Struct, gc=False):

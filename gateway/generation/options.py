@@ -60,6 +60,12 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
     logprobs: int | None = None
     """Give the logprob of each sampled id, and of this many of the likeliest."""
     prompt_logprobs: int | None = None
+    wants_masks: bool = False
+    """Give each id's sampling mask, if the engine tells them."""
+    experts_start: int | None = None
+    """Give the routed experts from this id of the prompt on, if the engine tells them."""
+    is_sample: bool = False
+    """It is kept for training. So it has masks and all experts, whatever the client asks."""
 
     resume_from: Sequence[int] = ()
     """Output ids that the client already has."""

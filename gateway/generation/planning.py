@@ -128,6 +128,7 @@ class Planner:
             scores_only=options.max_tokens == 0,
             resume_from=options.resume_from,
             hint=options.hint,
+            wants_masks=options.wants_masks or options.is_sample,
         )
         values = self._sampling_values(options, eos_ids)
         is_sure = self._check_options(options)
@@ -177,6 +178,9 @@ class Planner:
         room = self._info.context_length - len(prompt)
         if room < 1:
             raise self._too_long(len(prompt), "tokens", param)
+        if (start := options.experts_start or 0) > len(prompt):
+            name = "routed_experts_prompt_start"
+            raise BadRequestError(f"{name} is {start}, but the prompt has {len(prompt)} ids.", name)
         wanted = self._info.max_tokens if options.max_tokens is None else options.max_tokens
         room = min(room, self._info.max_tokens_cap or room)
         max_tokens = room if wanted is None else min(wanted, room)
@@ -216,6 +220,7 @@ class Planner:
             "logprobs": options.logprobs,
             "prompt_logprobs": options.prompt_logprobs,
             "structured_outputs": options.grammar,
+            "routed_experts_prompt_start": 0 if options.is_sample else options.experts_start,
         }
 
     def _too_long(self, size: int, unit: str, param: str) -> PromptTooLongError:

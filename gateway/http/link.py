@@ -20,6 +20,7 @@ from gateway.engines.base import (
     PackedScores,
     grammar_size,
 )
+from gateway.engines.experts import ExpertRows
 from gateway.engines.link_messages import (
     CACHE_REPORTS,
     PACKED_SCORES,
@@ -46,6 +47,7 @@ _BUDGET_SHARE = 4  # One link's unsent steps may take the budget divided by this
 _MESSAGE_OVERHEAD = 64
 _BYTES_PER_PROMPT_ID = 12
 _MAX_UNPACKED_SCORES = 1 << 15
+_MAX_INLINE_EXPERT_BYTES = 16 << 10
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -188,7 +190,11 @@ class Link:
         dispatcher, submission = self._model.dispatcher, Submission(request, self._owner)
         running = self._running[their_id] = _LinkedRequest(submission, size)
 
+        wants_experts = request.sampling.routed_experts_prompt_start is not None
+
         def listener(delta: Delta, now: float) -> None:
+            if (rows := delta.routed_experts) is not None:
+                delta.routed_experts = self._send_ahead(their_id, rows) if wants_experts else None
             if not running.output_tokens or delta.cached_tokens is not None:
                 dispatcher.hear(submission, delta)
             running.output_tokens += len(delta.token_ids)
@@ -205,6 +211,15 @@ class Link:
         on_delta = self._with_prompt_scores(listener) if wants_scores else listener
         dispatcher.submit(submission, engines, on_delta)
         submission.drop_prompt()
+
+    def _send_ahead(self, their_id: str, rows: ExpertRows) -> ExpertRows | None:
+        """Many rows go in messages of their own, before their delta. A few are given back."""
+        if len(rows.data) <= _MAX_INLINE_EXPERT_BYTES:
+            return rows
+        for piece in rows.pieces():
+            self._step.append(Delta(their_id, [], routed_experts=piece))
+            self._pack()
+        return None
 
     def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""
@@ -235,6 +250,7 @@ class Link:
         options = decode_sampler(validate(LinkRequest, values))
         options.logprobs, options.prompt_logprobs = sampling.logprobs, sampling.prompt_logprobs
         options.grammar = sampling.structured_outputs
+        options.experts_start = sampling.routed_experts_prompt_start
         job = self._model.plan(options, [prompt], self._exchange, given_as_ids=True)
         (planned,) = job.requests  # Where it ends, and its trace, are for the other gateway to say.
         planned.sampling.stop_token_ids = sampling.stop_token_ids

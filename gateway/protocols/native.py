@@ -9,6 +9,7 @@ from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import bytes_of, decode_options, error_body
+from gateway.protocols.provenance import weight_versions
 from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
@@ -44,6 +45,7 @@ class NativeEncoder:
         "_text",
         "_tokenizer",
         "_top",
+        "_versions",
         "has_fast_path",
         "long_values",
     )
@@ -55,6 +57,7 @@ class NativeEncoder:
         self._logprobs = "logprobs" in body.fields
         self._bytes = "bytes" in body.fields
         self._top = body.top_logprobs
+        self._versions = body.return_weight_versions
         self.has_fast_path = not self._bytes
         self.long_values = LongValues(body.n if body.stream and not body.resumable else 1)
 
@@ -93,6 +96,8 @@ class NativeEncoder:
             choice["finish_reason"] = update.finish_reason
             if update.stop_reason is not None:
                 choice["stop_reason"] = update.stop_reason
+            if self._versions:
+                choice["weight_versions"] = weight_versions(update)
         return choice
 
 

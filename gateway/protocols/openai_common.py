@@ -11,6 +11,7 @@ from gateway.errors import ApiError, BadRequestError, EngineFailedError
 from gateway.generation.job import Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.protocols.common import bytes_of, decode_options, error_body, token_name
+from gateway.protocols.provenance import weight_versions
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
 from gateway.serving.long_values import LongValues
@@ -52,6 +53,7 @@ class OpenAIEncoder:
         "_tokenizer",
         "_unopened",
         "_values_per_id",
+        "_versions",
         "has_fast_path",
         "long_values",
     )
@@ -76,6 +78,7 @@ class OpenAIEncoder:
         self._text = "text" in body.fields
         self._bytes = "bytes" in body.fields
         self._ids_as_names = body.return_tokens_as_token_ids
+        self._versions = body.return_weight_versions
         self._unopened = (1 << len(job.requests)) - 1
         """A bit for each choice that has had no chunk yet."""
         self._values_per_id = (job.requests[0].sampling.logprobs or 0) + 1
@@ -116,6 +119,8 @@ class OpenAIEncoder:
             choice["bytes"] = bytes_of(self._tokenizer, update.token_ids, self.long_values)
         if update.finish_reason:
             choice["stop_reason"] = update.stop_reason
+            if self._versions:
+                choice["weight_versions"] = weight_versions(update)
 
     def _prompt_logprobs(self, update: Update, width: int) -> Any:
         """The value of vLLM's `prompt_logprobs`, for the prompt of a collected choice."""

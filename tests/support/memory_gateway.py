@@ -57,6 +57,7 @@ class Reply:
         """What a WebSocket has received."""
         self.transport, self.writer = self, UnframedWriter(self)
         self.watcher = self.refusal = None
+        self.is_trusted = False
         self._gateway = gateway
         self._sent = asyncio.Queue()
         self._sent.put_nowait(first_message)

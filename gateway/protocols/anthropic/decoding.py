@@ -38,15 +38,17 @@ def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
     new = in_call_order(decode_messages(body.messages), earlier)
     message_id = ID_PREFIX + new_id()
 
-    options, stream, shows_ids = GenerationOptions(model=body.model), False, False
+    options = GenerationOptions(model=body.model)
+    stream = shows_ids = versions = False
     if isinstance(body, MessagesRequest):
         options = replace(decode_sampler(body), stop=body.stop_sequences)
         stream, shows_ids = body.stream, body.return_token_ids
+        versions = body.return_weight_versions
     turn = ChatTurn(
         _chat(body, setup, earlier + new),
         options,
         stream,
-        partial(MessageEncoder, message_id, _display(body), shows_ids),
+        partial(MessageEncoder, message_id, _display(body), shows_ids, shows_versions=versions),
         None if stream else as_sent_back,
         ignored=ignored_fields(body) + server_tools(body),
     )

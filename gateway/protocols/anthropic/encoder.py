@@ -10,6 +10,7 @@ from gateway.errors import ApiError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.anthropic.blocks import Display, StreamedBlock, sse, whole_blocks
 from gateway.protocols.anthropic.errors import error_shape
+from gateway.protocols.provenance import weight_versions
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import to_json
 from gateway.serving.long_values import LongValues
@@ -33,19 +34,29 @@ class MessageEncoder:
         "_has_started",
         "_id",
         "_part",
+        "_shows_versions",
         "_stop",
         "_unsent_ids",
+        "_versions",
         "long_values",
     )
 
     def __init__(
-        self, message_id: str, display: Display, shows_ids: bool, context: ReplyContext
+        self,
+        message_id: str,
+        display: Display,
+        shows_ids: bool,
+        context: ReplyContext,
+        *,
+        shows_versions: bool = False,
     ) -> None:
         self._id = message_id
         self._display = display
         self._context = context
         self._unsent_ids: list[int] | None = [] if shows_ids else None
         """They go with the next delta, as not every id brings an event."""
+        self._shows_versions = shows_versions
+        self._versions: dict[str, Any] = {}
         self._has_started = False
         self._part = PartStart("text")
         self._block: StreamedBlock | None = None
@@ -72,6 +83,7 @@ class MessageEncoder:
                 pieces.append(block.stop())
         if update.finish_reason:
             self._stop = _stop_of(update, self._has_cut_call)
+            self._versions = self._versions_of(update)
         return b"".join(pieces)
 
     def open_part(self, index: int) -> OpenPart | None:
@@ -87,7 +99,8 @@ class MessageEncoder:
         if error is not None:
             return sse("error", **error_shape(error))
         ids = {} if self._unsent_ids is None else {"token_ids": self._unsent_ids}
-        return sse("message_delta", delta=self._stop, usage=_usage(usage), **ids) + _MESSAGE_STOP
+        more = ids | self._versions
+        return sse("message_delta", delta=self._stop, usage=_usage(usage), **more) + _MESSAGE_STOP
 
     def gather(self, update: Update, events: list[PartEvent]) -> None:
         """The message has all that a collected reply needs."""
@@ -96,10 +109,13 @@ class MessageEncoder:
         choice = {"content": whole_blocks(message, self._display, self.long_values)}
         if self._unsent_ids is not None:
             choice["token_ids"] = self.long_values.list(update.token_ids, len(update.token_ids))
-        return choice | _stop_of(update, has_cut_call=False)
+        return choice | _stop_of(update, has_cut_call=False) | self._versions_of(update)
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
         return self._message(choices[0], usage)
+
+    def _versions_of(self, last: Update) -> dict[str, Any]:
+        return {"weight_versions": weight_versions(last)} if self._shows_versions else {}
 
     def _message(self, fields: dict[str, Any], usage: Usage) -> dict[str, Any]:
         message = {

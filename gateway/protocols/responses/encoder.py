@@ -13,7 +13,8 @@ from typing import Any
 from gateway.chat.events import PartDelta, PartEvent, PartStart
 from gateway.chat.messages import Message
 from gateway.errors import ApiError
-from gateway.generation.job import Update, Usage
+from gateway.generation.job import Update, Usage, WeightSpan
+from gateway.protocols.provenance import weight_versions
 from gateway.protocols.responses import output
 from gateway.protocols.responses.envelope import Envelope, Json
 from gateway.protocols.responses.events import DONE, encode_event
@@ -58,6 +59,7 @@ class ResponseEncoder:
         self._envelope = Envelope(body, order.id, context.model_name, request.sampling)
         self._prompt_ids = request.prompt
         self._token_ids = array("I") if body.return_token_ids else None
+        self._versions: list[WeightSpan] | None = None
         self._scores = None
         if body.shows_logprobs:
             ids_as_names = body.return_tokens_as_token_ids
@@ -135,6 +137,7 @@ class ResponseEncoder:
                 self._has_cut_call |= event.is_cut
                 self._end("incomplete" if event.is_cut or is_cut_text else "completed")
         if update.finish_reason:
+            self._versions = weight_versions(update)
             self._status = "incomplete" if is_cut or self._has_cut_call else "completed"
             if not self._items:  # Agents ask again and again for a reply that has no item.
                 self._start(PartStart("text"))
@@ -168,6 +171,8 @@ class ResponseEncoder:
         if self._token_ids is not None and self._status != "in_progress":
             for name, ids in ("prompt_token_ids", self._prompt_ids), ("token_ids", self._token_ids):
                 response[name] = self.long_values.list(ids, len(ids))
+        if self._order.body.return_weight_versions and self._status != "in_progress":
+            response["weight_versions"] = self._versions
         return response
 
     def _output(self) -> Any:
