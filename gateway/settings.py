@@ -106,6 +106,8 @@ class Settings(LoadSettings):
     """How the model writes tool calls and reasoning: a built-in name, a JSON file, or none."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
     """The local engine's precision. Default: float32 on a CPU, else the weights' own."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+    """Whether logprobs are the model's own (the default), or those that were sampled from."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -199,6 +201,8 @@ class Settings(LoadSettings):
             raise ValueError("give --engine or --upstream, not both")
         if self.dtype and (self.upstream or self.engine == "vllm"):
             raise ValueError("--dtype is for the local engine; vLLM's own options go after --")
+        if self.logprobs_mode and self.upstream:
+            raise ValueError("--logprobs-mode is an engine's option; give it to each upstream")
         if self.store_password:
             self.store = _with_password(self.store, self.store_password)
         if bool(self.peers) != bool(self.replica_address):

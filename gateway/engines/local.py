@@ -6,15 +6,13 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import islice
-from typing import Any
 
-import llguidance.hf
 import torch
-import transformers
 
-from detok.loading import load_source
 from gateway.engines.base import (
     FAILED_ENDINGS,
     Delta,
@@ -22,227 +20,173 @@ from gateway.engines.base import (
     EngineRequest,
     Failure,
     Fault,
-    PackedScores,
-    Sampling,
+    LogprobsMode,
 )
-from gateway.engines.local_grammars import GrammarError, LocalGrammar
-from gateway.engines.model_info import ModelInfo
+from gateway.engines.controls import (
+    ControlError,
+    ControlRefusedError,
+    Controls,
+    ControlState,
+    PauseMode,
+)
+from gateway.engines.local_grammars import GrammarError
+from gateway.engines.local_model import LocalModel
+from gateway.engines.local_sampler import RefusedError
 
 log = logging.getLogger(__name__)
 
-_PREFILL_CHUNK = 256  # Bounds the memory of a step, and how long the other requests wait for it.
 _MAX_RUNNING = 16  # Each holds a KV cache. The rest wait.
-
-
-class RefusedError(Exception):
-    """The request asks for something that this engine cannot do."""
-
-
-class LocalModel:
-    """A model that transformers has loaded. Making one blocks, and downloads what is not cached."""
-
-    def __init__(self, model: str, dtype: str | None, **load_options: Any) -> None:
-        self.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        dtype = dtype or ("float32" if self.device == "cpu" else "auto")
-        # By default transformers may swap layers for code from the Hub, chosen for the CPU on which
-        # the model loads.
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, use_kernels=False, **load_options
-        )
-        self.network.to(self.device)
-        config = self.network.config.get_text_config()
-        self.info = ModelInfo(
-            names=[model],
-            root=model,
-            context_length=getattr(config, "max_position_embeddings", 2048),
-            vocab_size=config.vocab_size,
-        )
-        self.info.apply_generation_config(self.network.generation_config.to_diff_dict())
-        self.grammar_vocabulary: Any = None
-
-    def prepare_grammars(self, source: str, **load_options: Any) -> None:
-        """Call before serving, as this holds the GIL for long enough to stall every stream."""
-        tokenizer = load_source(source, **load_options)
-        try:
-            self.grammar_vocabulary = llguidance.hf.from_tokenizer(tokenizer, self.info.vocab_size)
-        except ValueError as error:
-            log.warning("Grammars will be refused, as llguidance cannot read %s: %s", source, error)
-
-    def generate(self, request: EngineRequest) -> Iterator[Delta | None]:
-        """Yield after each forward pass: None during the prefill, then a delta for each id."""
-        if request.priority:
-            raise RefusedError("The local engine does not schedule by priority.")
-        sampling, prompt = request.sampling, request.prompt
-        sampler = _Sampler(sampling, prompt, self)
-        cache = transformers.DynamicCache(config=self.network.config)
-        scored: list[tuple[Any, Any, Any]] = []
-        width = sampling.prompt_logprobs
-        for start in range(0, len(prompt), _PREFILL_CHUNK):
-            end = start + _PREFILL_CHUNK
-            logits = self._forward(prompt[start:end], cache, every_row=width is not None)
-            if width is not None:
-                scored.append(_score(logits, prompt[start + 1 : end + 1], width))
-            if end < len(prompt):
-                yield None
-        prompt_scores = _packed(scored) if scored else None
-
-        for count in range(1, sampling.max_tokens + 1):
-            token_id = sampler.choose(logits[-1])
-            delta = Delta(request.id, [token_id], prompt_scores=prompt_scores)
-            prompt_scores = None
-            if count == 1:
-                delta.cached_tokens = 0  # Nothing is kept from one request for the next.
-            if sampling.logprobs is not None:
-                delta.infos = list(_packed([_score(logits[-1:], [token_id], sampling.logprobs)]))
-            if token_id in sampling.stop_token_ids or sampler.grammar_has_ended:
-                delta.finish_reason = "stop"
-            elif count == sampling.max_tokens:
-                delta.finish_reason = "length"
-            yield delta
-            if delta.finish_reason:
-                return
-            logits = self._forward([token_id], cache, every_row=False)
-
-    def _forward(self, token_ids: list[int], cache: Any, *, every_row: bool) -> Any:
-        ids = torch.tensor([token_ids], device=self.device)
-        output = self.network(
-            ids, cache=cache, use_cache=True, logits_to_keep=0 if every_row else 1
-        )
-        return output.logits[0].float().cpu()
-
-
-def _score(logits: Any, token_ids: list[int], width: int) -> tuple[Any, Any, Any]:
-    """From the model's own distribution, before any penalty or temperature, as in vLLM."""
-    rows = logits[: len(token_ids)].log_softmax(-1)
-    actual = torch.tensor(token_ids, dtype=torch.int64)[:, None]
-    ids = torch.cat([actual, rows.topk(width).indices], dim=1)
-    logprobs = rows.gather(1, ids)
-    return ids, logprobs, (rows >= logprobs[:, :1]).sum(-1)
-
-
-def _packed(parts: list[tuple[Any, Any, Any]]) -> PackedScores:
-    return PackedScores.of(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
-
-
-class _Sampler:
-    """One request's way from logits to an id, in vLLM's order."""
-
-    def __init__(self, sampling: Sampling, prompt: list[int], weights: LocalModel) -> None:
-        self._sampling = sampling
-        self._ids = torch.tensor([prompt])
-        self._prompt_length = len(prompt)
-        self._random = torch.Generator()
-        if sampling.seed is None:
-            self._random.seed()
-        else:
-            self._random.manual_seed(sampling.seed)
-        self._grammar = None
-        if grammar := sampling.structured_outputs:
-            vocabulary = weights.grammar_vocabulary
-            self._grammar = LocalGrammar(grammar, vocabulary, sampling.stop_token_ids)
-        self.grammar_has_ended = False
-
-        self._penalties = transformers.LogitsProcessorList()
-        if sampling.min_tokens and sampling.stop_token_ids:
-            self._penalties.append(
-                transformers.MinNewTokensLengthLogitsProcessor(
-                    len(prompt), sampling.min_tokens, sampling.stop_token_ids
-                )
-            )
-        if sampling.repetition_penalty != 1:
-            penalty = float(sampling.repetition_penalty)
-            self._penalties.append(transformers.RepetitionPenaltyLogitsProcessor(penalty))
-
-        self._warpers = transformers.LogitsProcessorList()
-        if sampling.temperature:
-            # Like vLLM, stay clear of temperatures that would overflow the logits.
-            temperature = max(float(sampling.temperature), 0.01)
-            self._warpers.append(transformers.TemperatureLogitsWarper(temperature))
-            if sampling.min_p:
-                self._warpers.append(transformers.MinPLogitsWarper(sampling.min_p))
-            if sampling.top_k:
-                self._warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
-            if sampling.top_p < 1:
-                self._warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
-
-    def choose(self, logits: Any) -> int:
-        sampling = self._sampling
-        scores = logits[None].clone()
-        if self._grammar:
-            allowed = torch.frombuffer(self._grammar.allowed(), dtype=torch.uint8)
-            scores[0, allowed == 0] = -torch.inf
-        if kept := sampling.allowed_token_ids:
-            scores, unmasked = torch.full_like(scores, -torch.inf), scores
-            scores[0, kept] = unmasked[0, kept]
-            if scores.max() == -torch.inf:
-                raise RefusedError("The grammar allows none of allowed_token_ids.")
-        if bias := sampling.logit_bias:
-            scores[0, list(bias)] += torch.tensor(list(bias.values()))
-        scores = self._penalties(self._ids, scores)
-        if sampling.presence_penalty or sampling.frequency_penalty:  # transformers has neither.
-            seen, counts = self._ids[0, self._prompt_length :].unique(return_counts=True)
-            scores[0, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if self._grammar and scores.max() == -torch.inf:
-            raise RefusedError("The grammar is complete before min_tokens is reached.")
-
-        if sampling.temperature:
-            odds = self._warpers(self._ids, scores).softmax(-1)
-            chosen = torch.multinomial(odds, 1, generator=self._random)
-        else:
-            chosen = scores.argmax(-1, keepdim=True)
-        self._ids = torch.cat([self._ids, chosen], dim=1)
-        token_id = int(chosen)
-        if self._grammar:
-            self.grammar_has_ended = self._grammar.ends_with(token_id)
-        return token_id
+_DRAIN_INTERVAL = 0.01
 
 
 class LocalEngine(Engine):
     """Runs the requests in one thread, and hands each delta to the event loop."""
 
-    def __init__(self, weights: LocalModel) -> None:
+    def __init__(self, weights: LocalModel, logprobs_mode: LogprobsMode) -> None:
         super().__init__("local")
+        self.logprobs_mode = self._mode = logprobs_mode
+        self.controls = _LocalControls(self, weights)
         self._weights = weights
         self._loop = asyncio.get_running_loop()
-        self._inbox: queue.SimpleQueue[EngineRequest | str | None] = queue.SimpleQueue()
-        """A request to start, an id to abort, or None to end the thread."""
+        self._held: dict[str, EngineRequest] | None = None
+        """The requests that came during a pause. None if there is no pause."""
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        """What the thread is to do before its next step, or None to end it."""
+        # Only the thread uses these two.
+        self._running: dict[str, Iterator[Delta | None]] = {}
+        self._is_frozen = False
         self._thread = threading.Thread(target=self._run, name="local-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def is_holding(self) -> bool:
+        return self._held is not None
 
     async def close(self) -> None:
         self._inbox.put(None)
         await asyncio.to_thread(self._thread.join)
 
+    async def hold(self, mode: PauseMode) -> None:
+        """Keep new requests back, and return once no more steps are taken."""
+        held = self._held = {} if self._held is None else self._held
+        self.note_pause(True)
+        if mode == "abort":
+            self.abort_all(FAILED_ENDINGS["abort"])
+        elif mode == "wait":
+            self._inbox.put(partial(self._set_frozen, False))
+            while self._held is held and self.load > len(held):
+                await asyncio.sleep(_DRAIN_INTERVAL)
+            if self._held is not held:
+                raise ControlError("The engine was resumed before its requests had finished.")
+        await self.between_steps(partial(self._set_frozen, True))
+
+    def release(self) -> None:
+        held, self._held = self._held or {}, None
+        self._inbox.put(partial(self._set_frozen, False))
+        for request in held.values():
+            self._start(request)
+        self.note_pause(False)
+
+    async def between_steps(self, work: Callable[[], object], version: str | None = None) -> None:
+        """Run `work` in the thread. Exactly the ids that come after it are of `version`."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                done.set_exception(ControlError(f"The local engine failed: {error}"))
+                return
+            if version is not None:
+                self._loop.call_soon_threadsafe(self.note_weights, version)
+            done.set_result(None)
+
+        done.set_running_or_notify_cancel()  # It is done even if the caller leaves.
+        self._inbox.put(run)
+        await asyncio.wrap_future(done)
+
     def _start(self, request: EngineRequest) -> None:
-        self._inbox.put(request)
+        if self._held is not None:
+            self._held[request.id] = request
+        else:
+            steps = self._weights.generate(request, self._mode)
+            self._inbox.put(partial(self._running.setdefault, request.id, steps))
 
     def _cancel(self, request_id: str) -> None:
-        self._inbox.put(request_id)
+        if not (self._held and self._held.pop(request_id, None)):
+            self._inbox.put(partial(self._running.pop, request_id, None))
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        self._is_frozen = is_frozen
 
     def _run(self) -> None:
-        requests: dict[str, Iterator[Delta | None]] = {}
-        turn = 0
-        with torch.inference_mode():
-            while True:
-                while not (requests and self._inbox.empty()):
-                    match self._inbox.get():
-                        case None:
-                            return
-                        case str(request_id):
-                            requests.pop(request_id, None)
-                        case request:
-                            requests[request.id] = self._weights.generate(request)
-                turn = (turn + 1) % min(len(requests), _MAX_RUNNING)
-                request_id = next(islice(requests, turn, None))
-                if delta := _step(request_id, requests[request_id]):
-                    if delta.finish_reason or delta.failure:
-                        del requests[request_id]
-                    self._loop.call_soon_threadsafe(self._deliver, [delta])
+        running, turn = self._running, 0
+        while True:
+            while self._is_frozen or not (running and self._inbox.empty()):
+                if (work := self._inbox.get()) is None:
+                    return
+                work()
+                del work  # It may hold a request's cache, or a whole network.
+            turn = (turn + 1) % min(len(running), _MAX_RUNNING)
+            request_id = next(islice(running, turn, None))
+            if delta := _step(request_id, running[request_id]):
+                if delta.finish_reason or delta.failure:
+                    del running[request_id]
+                self._loop.call_soon_threadsafe(self._deliver, [delta])
+
+
+class _LocalControls(Controls):
+    """Unlike vLLM it refuses no request during a pause, and keeps its weights in every sleep."""
+
+    def __init__(self, engine: LocalEngine, weights: LocalModel) -> None:
+        self._engine = engine
+        self._weights = weights
+        self._asleep: set[str] = set()
+
+    async def state(self) -> ControlState:
+        engine = self._engine
+        return ControlState(engine.is_holding, engine.is_holding, engine.weight_version)
+
+    async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
+        await self._engine.hold(mode)
+        await self.reset_prefix_cache(running=clear_cache, external=False)
+
+    async def resume(self) -> None:
+        if self._asleep:
+            raise ControlRefusedError("The engine is asleep. Wake it first.")
+        self._engine.release()
+
+    async def sleep(self, level: int, mode: PauseMode) -> None:
+        await self.pause(mode, clear_cache=level > 0)
+        if level > 0:
+            self._asleep = {"weights", "kv_cache"}
+            await self._engine.between_steps(partial(self._weights.offload, True))
+
+    async def wake(self, tags: Sequence[str]) -> None:
+        self._asleep -= set(tags or self._asleep)
+        if "weights" not in self._asleep:
+            await self._engine.between_steps(partial(self._weights.offload, False))
+        if not self._asleep:
+            self._engine.release()
+
+    async def reset_prefix_cache(self, *, running: bool, external: bool) -> bool:
+        """No cache outlives its request, so only those of running requests are there to drop."""
+        if running:
+            await self._engine.between_steps(self._weights.forget_caches)
+        return True
+
+    async def load_weights(self, path: str, version: str) -> None:
+        network = await asyncio.to_thread(self._weights.read_checkpoint, path)
+        await self._engine.between_steps(partial(self._weights.use, network), version)
+
+    async def name_weights(self, version: str) -> None:
+        await self._engine.between_steps(lambda: None, version)
 
 
 def _step(request_id: str, steps: Iterator[Delta | None]) -> Delta | None:
     try:
-        return next(steps)
+        with torch.inference_mode():
+            return next(steps)
     except (RefusedError, GrammarError) as error:
         failure = Failure(Fault.REFUSED, str(error))
     except Exception:

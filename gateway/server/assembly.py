@@ -160,6 +160,7 @@ class Gateway:
             tokenizer=settings.tokenizer,
             load_options=settings.load_options,
             dtype=settings.dtype,
+            logprobs_mode=settings.logprobs_mode,
             vllm_arguments=vllm_arguments,
             api_keys=settings.api_key,
             stall_timeout=settings.stall_timeout,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from detok import Tokenizer
-from gateway.engines.base import Engine
+from gateway.engines.base import Engine, LogprobsMode
 from gateway.engines.model_info import LoadOptions, ModelInfo, load_tokenizer, loading_error
 from gateway.engines.vllm import installed
 from gateway.engines.vllm.arguments import check_environment
@@ -36,6 +36,7 @@ class OwnEngineOptions:
     tokenizer: str | None
     load_options: LoadOptions
     dtype: str | None
+    logprobs_mode: LogprobsMode | None
     vllm_arguments: Sequence[str]
     api_keys: Sequence[str]
     stall_timeout: float
@@ -96,8 +97,11 @@ async def _load(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
 async def _load_vllm(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
     installed.check_version()
     check_environment(options.api_keys)
+    chosen = dict(options.load_options)
+    if options.logprobs_mode:
+        chosen["logprobs_mode"] = options.logprobs_mode
     config = await asyncio.to_thread(
-        CoreConfig, options.model, options.tokenizer, options.vllm_arguments, **options.load_options
+        CoreConfig, options.model, options.tokenizer, options.vllm_arguments, **chosen
     )
     add_model = await asyncio.to_thread(
         lambda: prepare(load_tokenizer(config.tokenizer_source, config.tokenizer_options))
@@ -116,7 +120,8 @@ async def _load_vllm(options: OwnEngineOptions, prepare: PrepareModel) -> Engine
 
 async def _load_local(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
     try:
-        from gateway.engines.local import LocalEngine, LocalModel
+        from gateway.engines.local import LocalEngine
+        from gateway.engines.local_model import LocalModel
     except ModuleNotFoundError as error:
         raise StartupError(
             f"The local engine needs {error.name}: install tokenwire with the `local` extra, "
@@ -127,4 +132,4 @@ async def _load_local(options: OwnEngineOptions, prepare: PrepareModel) -> Engin
     weights = await asyncio.to_thread(LocalModel, options.model, options.dtype, **load_options)
     await asyncio.to_thread(weights.prepare_grammars, source, **load_options)
     add_model(weights.info)
-    return LocalEngine(weights)
+    return LocalEngine(weights, options.logprobs_mode or "raw_logprobs")

@@ -38,6 +38,7 @@ def start(request, monkeypatch):
 
     local = SimpleNamespace(LocalEngine=None, LocalModel=load_weights)
     monkeypatch.setitem(sys.modules, "gateway.engines.local", local)
+    monkeypatch.setitem(sys.modules, "gateway.engines.local_model", local)
     monkeypatch.setattr(startup.installed, "check_version", lambda: None)
     monkeypatch.setattr(startup, "check_environment", lambda _: None)
     monkeypatch.setattr(startup, "CoreConfig", configure)

@@ -113,6 +113,7 @@ def parse(
     *,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    logprobs_mode: str | None = None,
 ) -> Any:
     """vLLM's `AsyncEngineArgs`. This also sets up vLLM's logging, as `vllm serve` does."""
     from vllm import AsyncEngineArgs
@@ -126,6 +127,7 @@ def parse(
         "tokenizer": tokenizer,
         "revision": revision,
         "trust_remote_code": trust_remote_code,
+        "logprobs_mode": logprobs_mode,
     }
     words = [
         _flag(name) if value is True else f"{_flag(name)}={value}"

@@ -15,10 +15,10 @@ class CoreConfig:
     """All that vLLM settles before it loads any weights."""
 
     def __init__(
-        self, model: str, tokenizer: str | None, words: Sequence[str], **load_options: Any
+        self, model: str, tokenizer: str | None, words: Sequence[str], **chosen_options: Any
     ) -> None:
         self.model = model
-        self.options = arguments.parse(model, tokenizer, words, **load_options)
+        self.options = arguments.parse(model, tokenizer, words, **chosen_options)
         self.config = arguments.make_config(self.options)
         chosen = self.config.model_config
         self.tokenizer_source: str = chosen.tokenizer
