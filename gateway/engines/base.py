@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy
@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot write. OpenAI and vLLM use the same number."""
+
+FIRST_WEIGHTS = "default"
+"""vLLM's name for the weights that it starts with."""
 
 # What another process sends is checked against these as it is decoded.
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -159,6 +162,8 @@ class Failure(msgspec.Struct, array_like=True):
     fault: Fault
     message: str
     """For the client, so it names no address."""
+    is_pause: bool = False
+    """Whether a pause ended or refused the request. That is nobody's fault, and it may go on."""
 
 
 FAILED_ENDINGS = {
@@ -167,8 +172,29 @@ FAILED_ENDINGS = {
 }
 """Those of vLLM's finish reasons that do not finish an output."""
 
+PAUSED = Failure(Fault.UNAVAILABLE, "The engine was paused.", is_pause=True)
 _STOPPED = Failure(Fault.BROKE, "The engine stopped.")
 UNREADABLE = Failure(Fault.BROKE, "The engine's reply cannot be read.")
+
+
+class Origin(msgspec.Struct, gc=False):
+    """What samples a request's ids. It may correct what was said of those that have come."""
+
+    weights: Annotated[list[tuple[Count | None, str | None]], msgspec.Meta(max_length=1 << 14)]
+    """Where in the request's output each version starts. It replaces all that was said from there.
+
+    A start of None is the next id, and a version of None is one that cannot be known.
+    """
+    logprobs_mode: str | None = None
+    """None is no news. It is any text, so that a later release may have more kinds."""
+
+    @property
+    def known_mode(self) -> LogprobsMode | None:
+        return known_mode(self.logprobs_mode)
+
+
+def known_mode(name: str | None) -> LogprobsMode | None:
+    return next((mode for mode in get_args(LogprobsMode) if mode == name), None)
 
 
 class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -183,6 +209,8 @@ class Delta(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     cached_tokens: Count | None = None
     """How many of the prompt's ids the engine did not compute. It may come with any one delta."""
+    origin: Origin | None = None
+    """Only in a delta that has nothing else. Until one comes, the `Engine`'s own fields hold."""
     routed_experts: ExpertRows | None = None
     """The request's next rows. They may come with any delta, also with one that has no ids."""
 
@@ -216,8 +244,8 @@ class Engine(ABC):
         self.adapters: list[str] = []
         self.context_length: int | None = None
         """Only for a remote engine, where it may differ from that of the others."""
-        self.weight_version = "default"
-        """vLLM's name for its first weights. A stock one tells of others only as a request ends."""
+        self.weight_version = self.first_weights = FIRST_WEIGHTS
+        """Its present weights, and our name for those that it started with."""
         self.logprobs_mode: LogprobsMode | None = None
         """None if the engine does not tell."""
         self.gives_experts = False
@@ -226,6 +254,11 @@ class Engine(ABC):
         self.last_output = monotonic()
         self.paused = False
         """Whether its scheduler last said that it is paused or asleep. Its streams then wait."""
+        self.notes = 0
+        """Counts the news of its pause and weights. An answer asked for before is stale."""
+        self.cache_resets = 0
+        self.on_change: Callable[[], None] = lambda: None
+        """Its pool's. It is called after a pause, a resume, new weights or a cache reset."""
         self.suspect = asyncio.Event()
         """Set when the engine fails a request, until a health check clears it."""
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -246,15 +279,32 @@ class Engine(ABC):
         """Seconds for which it has had work and sent nothing."""
         return monotonic() - max(self.last_output, self._busy_since) if self.load else 0.0
 
-    def has_weights(self, version: str | None) -> bool:
-        return version is None or version == self.weight_version
+    @property
+    def may_be_frozen(self) -> bool:
+        """Whether a pause may be why one of its streams is silent."""
+        return self.paused
+
+    def version_named(self, told: str) -> str:
+        """Engines that started on different checkpoints all tell the same name for them."""
+        return self.first_weights if told == FIRST_WEIGHTS else told
 
     def note_weights(self, version: str) -> None:
         """Ids that are delivered from now on were sampled by these weights."""
-        self.weight_version = version
+        self.notes += 1
+        if (version := self.version_named(version)) != self.weight_version:
+            self.weight_version = version
+            self._mark_new_weights()
+            self.note_cache_reset()
 
     def note_pause(self, is_paused: bool) -> None:
-        self.paused = is_paused
+        self.notes += 1
+        if is_paused != self.paused:
+            self.paused, self._busy_since = is_paused, monotonic()
+            self.on_change()
+
+    def note_cache_reset(self) -> None:
+        self.cache_resets += 1
+        self.on_change()
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
         """Start a request. `listener` gets its deltas, up to one that finishes or fails it."""
@@ -326,6 +376,16 @@ class Engine(ABC):
                 listener = listeners.pop(delta.request_id, None)
             if listener is not None:  # Output may still arrive after an abort.
                 listener(delta, now)
+
+    def _mark_new_weights(self) -> None:
+        origin = Origin([(None, self.weight_version)])
+        for request_id in list(self._listeners):
+            self._tell(request_id, origin)
+
+    def _tell(self, request_id: str, origin: Origin) -> None:
+        """It is no output, so it does not end the engine's silence."""
+        if listener := self._listeners.get(request_id):
+            listener(Delta(request_id, [], origin=origin), monotonic())
 
     def _fail(self, request_id: str, failure: Failure) -> None:
         """End a request with `failure`. Its listener hears of it soon, and not in this call."""

@@ -77,6 +77,7 @@ class LinkEngine(RemoteEngine):
         self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._is_earlier = False
+        self._told_version: str | None = None
         self._report: CacheReport | None = None
 
     async def open(self, health_timeout: float) -> None:
@@ -183,7 +184,9 @@ class LinkEngine(RemoteEngine):
             self._on_step(step)
 
     def _on_step(self, step: Step) -> None:
-        self.weight_version = step.weight_version or self.weight_version
+        if step.weight_version and step.weight_version != self._told_version:
+            self._told_version = step.weight_version
+            self.note_weights(step.weight_version)
         if step.deltas:
             self._deliver(step.deltas)
         else:  # It is no output, so it must not hide a hang.

@@ -125,6 +125,7 @@ class VllmHttpEngine(RemoteEngine):
     async def wait_for_step(self) -> None:
         """The front end answers /health by itself, but passes this one to the scheduler."""
         while True:
+            notes = self.notes
             async with await self._server.request("GET", "/health_generate") as response:
                 body = await read_short(response)
             reason = None
@@ -136,7 +137,8 @@ class VllmHttpEngine(RemoteEngine):
         # A failed probe was still answered, and on some hardware every probe fails.
         if reason not in (None, "sleeping", "probe_failed"):
             raise UnfitError(f"its scheduler is not ready: {reason}.")
-        self.paused = reason == "sleeping"
+        if notes == self.notes:
+            self.note_pause(reason == "sleeping")
 
     def _start(self, request: EngineRequest) -> None:
         self._queue(PendingRequest(request))

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from gateway.engines.base import Delta, Engine, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
 from gateway.generation.counters import BOUNDS
-from gateway.generation.dispatcher import Waiter
 from gateway.generation.failover import FailoverRequest
 from gateway.generation.job import Job, Sink, TokenFastPath, Update
 from gateway.generation.options import StopWatcher
 from gateway.generation.runtime import Runtime
+from gateway.generation.waiting import Waiter
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ class Choice:
         "_counters",
         "_fast_path",
         "_fast_path_ends",
+        "_frozen_at",
         "_generation",
         "_has_begun",
         "_index",
@@ -100,6 +101,8 @@ class Choice:
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
+        self._frozen_at = self._last_step
+        """When its engine was last seen paused."""
         self._has_begun = False
         """Whether the scheduler has heard of the present engine's first id."""
         self._stream: StopWatcher | None = None
@@ -130,8 +133,11 @@ class Choice:
 
     def check_for_stall(self, now: float, timeout: float) -> None:
         """Leave an engine that is healthy but has gone quiet on us, if that costs nothing."""
+        if self._request.may_be_frozen:
+            self._frozen_at = now
         started = self._last_step > self._submitted_after
-        if started and now - self._last_step > timeout and self._request.can_leave():
+        silence = now - max(self._last_step, self._frozen_at)
+        if started and silence > timeout and self._request.can_leave():
             self._request.leave(_STALLED)
 
     def _resume(self, known: Sequence[int]) -> Update | None:
@@ -168,6 +174,8 @@ class Choice:
                         self._pass_on(Update(self._index, ids, text), delta)
                 elif not self._advance(delta):
                     return
+            elif delta.origin:
+                self._request.follow(delta.origin)
             if delta.failure and not self.finished:
                 self._recover(delta.failure)
         except ApiError as error:
@@ -182,10 +190,14 @@ class Choice:
             self._last_step = now
             self._request.hear(delta)
             try:
-                delta = self._request.skip_replayed(delta)
+                rest = self._request.skip_replayed(delta, self._on_delta_after_move)
             except ApiError as error:
                 self._generation.end(error)
                 return
+            if rest is None:
+                self._submitted_after = self._last_step
+                return
+            delta = rest
         self._on_delta(delta, now)
 
     def _advance(self, delta: Delta) -> bool:
@@ -206,7 +218,6 @@ class Choice:
         if self._wants_infos:
             self._add_infos(update, delta)
         if update.finish_reason:
-            self._request.check_weights()
             self._finish(update)
             return False
         self._fast_path = self._sink.update(update)
@@ -276,7 +287,9 @@ class Choice:
         failovers, listener = self._counters.failovers, self._on_delta_after_move
         are_optional = not self._generation.job.needs_logprobs
         try:
-            if not (are_optional and self._request.retry_without_logprobs(failure, listener)):
+            if self._request.is_interrupted(failure):
+                self._request.go_on_after_pause(failure, listener)
+            elif not (are_optional and self._request.retry_without_logprobs(failure, listener)):
                 failovers[self._request.recover(failure, listener)] += 1
         except ApiError:
             failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)

@@ -5,6 +5,9 @@ output become the new prompt. A request with sampler state that this would lose 
 start instead, if it is sure to repeat itself, and the ids already sent are checked and skipped.
 A structural tag is state only inside constrained text. Elsewhere the request moves with what is
 left of the tag. `resume_from` is a move whose first engine belonged to another request.
+
+A request that a pause ends goes on in the same ways, but no engine has failed it. Whenever all the
+engines that could take it are paused, it waits.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from gateway.engines.base import (
     Fault,
     Grammar,
     Listener,
+    Origin,
     Sampling,
 )
 from gateway.engines.tags.refusals import explained
@@ -33,13 +37,18 @@ from gateway.errors import (
     UnavailableError,
     no_engine,
 )
-from gateway.generation.dispatcher import Submission, Waiter
-from gateway.generation.job import Provenance, WeightSpan
+from gateway.generation.dispatcher import Submission, seconds_to_start
+from gateway.generation.job import Provenance
+from gateway.generation.lineage import Lineage
 from gateway.generation.runtime import Runtime
+from gateway.generation.waiting import Wait, Waiter
 from gateway.pacing import has_turn
+from gateway.scheduling.pool import trusted
 
 _CONTEXT_LENGTH = re.compile(r"maximum (?:model length of|context length is) ([0-9]{1,9})")
 """As vLLM words its refusals of a long prompt."""
+_MAX_FRUITLESS_PAUSES = 64
+"""An engine that ends a request this often with no new id is failing it, whatever it says."""
 
 
 def why_it_cannot_move(sampling: Sampling) -> str | None:
@@ -56,18 +65,21 @@ class FailoverRequest:
 
     __slots__ = (
         "_broken",
+        "_fruitless_pauses",
         "_hint",
         "_length_at_last_break",
         "_length_at_submit",
+        "_lineage",
         "_moves_left",
         "_output",
         "_owner",
         "_request",
         "_rest_of_grammar",
+        "_resumed",
         "_runtime",
         "_submission",
         "_tried",
-        "_weights",
+        "_waiter",
         "to_replay",
     )
 
@@ -93,8 +105,10 @@ class FailoverRequest:
         """The engines that it has left."""
         self._submission: Submission | None = None
         self._length_at_submit = 0
-        self._weights: str | None = None
-        """The version of the weights that made the output so far, once an engine has failed."""
+        self._lineage = Lineage()
+        self._resumed = 0
+        """How many ids the client brought."""
+        self._fruitless_pauses = 0
         self._length_at_last_break: int | None = None
         """How long the output was when an engine last broke."""
         self._rest_of_grammar: tuple[int, Grammar | None] = 0, None
@@ -106,21 +120,63 @@ class FailoverRequest:
     def _engine(self) -> Engine | None:
         return self._submission.ticket.engine if self._submission else None
 
+    @property
+    def _given(self) -> int:
+        """How many ids of the output the present engine has as part of its prompt."""
+        assert self._submission is not None
+        return len(self._submission.ticket.request.prompt) - len(self._request.prompt)
+
+    @property
+    def may_be_frozen(self) -> bool:
+        return self._engine is not None and self._engine.may_be_frozen
+
     def open(self, listener: Listener, waiter: Waiter) -> None:
-        """Only a request with no output yet may be held. One that resumes is a move."""
-        if not (engines := self._candidates()):
-            raise no_engine()
-        self._submit(engines, listener, None if self._output else waiter)
+        """The scheduler may hold only a request with no output yet. One that resumes is a move."""
+        self._waiter = waiter
+        self._resumed = self._length_at_submit = len(self._output)
+        self._go_on(listener, may_hold=not self._output)
 
     def hear(self, delta: Delta) -> None:
         """As `Dispatcher.hear`, for the present engine."""
         assert self._submission is not None
         self._runtime.dispatcher.hear(self._submission, delta)
 
+    def follow(self, origin: Origin | None = None) -> None:
+        """Mark the output with what the engine was as it got the request, and with its news."""
+        if not (submission := self._submission):
+            return
+        first, submission.origin = submission.origin, None
+        start, length = self._length_at_submit, len(self._output)
+        if first:
+            self._lineage.mark_mode(start, None)
+        for each in filter(None, (first, origin)):
+            self._lineage.follow(each, given=self._given, first=start, length=length)
+
     def close(self) -> None:
+        dispatcher = self._runtime.dispatcher
+        dispatcher.waiting.remove(self)
         if submission := self._submission:
-            given = len(submission.ticket.request.prompt) - len(self._request.prompt)
-            self._runtime.dispatcher.end(submission, len(self._output) - given - self.to_replay)
+            dispatcher.end(submission, len(self._output) - self._given - self.to_replay)
+
+    def is_interrupted(self, failure: Failure) -> bool:
+        """Whether `failure` is only a pause. An engine that is out of the pool will not resume."""
+        engine = self._engine
+        if failure.fault is not Fault.UNAVAILABLE or engine not in self._runtime.pool.ready:
+            return False
+        assert engine is not None
+        has_grown = len(self._output) > self._length_at_submit
+        is_fruitless = self._fruitless_pauses >= _MAX_FRUITLESS_PAUSES and not has_grown
+        return (failure.is_pause or engine.paused) and not is_fruitless
+
+    def go_on_after_pause(self, failure: Failure, listener: Listener) -> None:
+        """With any engine that runs, or with the first that resumes. Raises if it cannot."""
+        if state := self._state_beyond_repair():
+            message = f"The stream cannot go on after that, as it would restart {state}."
+            raise UnavailableError("paused", f"{failure.message} {message}")
+        has_grown = len(self._output) > self._length_at_submit
+        self._fruitless_pauses = 0 if has_grown else self._fruitless_pauses + 1
+        self._leave_engine(is_tried=False)
+        self._go_on(listener)
 
     def recover(self, failure: Failure, listener: Listener) -> str:
         """Go on with another engine and say how, or raise the error that ends the stream."""
@@ -130,8 +186,6 @@ class FailoverRequest:
             raise UnavailableError("overloaded", failure.message)
         assert self._engine is not None
         self._engine.suspect.set()
-        if self._output:
-            self._weights = self._weights or self._engine.weight_version
         engines = self._candidates()
         if obstacle := self._obstacle(failure.fault, engines):
             message = f"{failure.message} {obstacle}"
@@ -142,8 +196,12 @@ class FailoverRequest:
             self._moves_left -= 1
             self._broken.add(self._engine)
             self._length_at_last_break = len(self._output)
-        self._submit(engines, listener)
-        return "replayed" if self.to_replay else "moved" if self._output else "resubmitted"
+        self._leave_engine()
+        self._go_on(listener, engines)
+        if not self._output:
+            return "resubmitted"
+        is_replay = self.to_replay if self._submission else self._lost_state()
+        return "replayed" if is_replay else "moved"
 
     def retry_without_logprobs(self, failure: Failure, listener: Listener) -> bool:
         """Whether an engine refused to give logprobs, and the request is now sent without them."""
@@ -152,60 +210,64 @@ class FailoverRequest:
         if not is_about_them or request.sampling.logprobs is None or self._engine is None:
             return False
         self._request = replace(request, sampling=replace(request.sampling, logprobs=None))
-        self._submit([self._engine], listener)
+        self._leave_engine(is_tried=False)
+        self._go_on(listener)
         return True
 
     def can_leave(self) -> bool:
         """Whether giving up on the engine now would not end the stream, and is called for."""
-        if self._engine is not None and self._engine.paused:
-            return False
         is_followed = self._rest_of_grammar[0] == len(self._output)
         if self._request.sampling.structured_outputs and not (is_followed or has_turn()):
             return False  # All streams stall together, and each tag takes milliseconds to follow.
-        return not self._obstacle(Fault.BROKE, self._candidates())
+        engines = trusted(self._candidates())
+        return bool(engines) and not self._obstacle(Fault.BROKE, engines)
 
     def leave(self, failure: Failure) -> None:
         """Give up on the engine. The listener hears of `failure` in its turn."""
         if self._submission and self._engine:
             self._engine.give_up(self._submission.id, failure)
 
-    def skip_replayed(self, delta: Delta) -> Delta:
-        """`delta` without the ids that the client already has."""
+    def skip_replayed(self, delta: Delta, listener: Listener) -> Delta | None:
+        """`delta` without the ids that the client already has.
+
+        None if other weights did not repeat them, and the request has been moved instead.
+        """
         count = min(self.to_replay, len(delta.token_ids))
         start = len(self._output) - self.to_replay
         self.to_replay -= count
         if delta.token_ids[:count] != self._output[start : start + count].tolist() or (
             delta.finish_reason and self.to_replay
         ):
-            raise EngineFailedError("The engine failed, and another did not repeat its output.")
+            self.follow()
+            versions = self._lineage.versions(self._resumed, len(self._output) + 1)
+            if len(versions) == 1 or self._lost_state(with_seed=False):
+                raise EngineFailedError("The engine failed, and another did not repeat its output.")
+            self._leave_engine(is_tried=False)
+            self._go_on(listener, may_replay=False)
+            return None
         infos = delta.infos and delta.infos[count:]
         return replace(delta, token_ids=delta.token_ids[count:], infos=infos)
 
     def provenance(self) -> Provenance:
-        engine, length = self._engine, len(self._output)
-        spans = [WeightSpan(engine.weight_version if engine else None, 0, length)] if length else []
-        return Provenance(spans, engine.logprobs_mode if engine else None)
-
-    def check_weights(self) -> None:
-        """A stock vLLM names its weights only as a request ends, so look again then."""
-        if self._engine and not self._engine.has_weights(self._weights):
-            raise EngineFailedError(
-                "The engine failed, and the one that took over has other weights."
-            )
+        self.follow()
+        return self._lineage.provenance(len(self._output))
 
     def _candidates(self) -> list[Engine]:
         if len(self._output) > self._length_at_submit:  # The earlier ones have had time to recover.
             self._tried.clear()
         tried = [*self._tried, self._engine] if self._engine else self._tried
-        return self._runtime.pool.candidates(self._request, tried, self._weights)
+        engines = self._runtime.pool.candidates(self._request, tried)
+        if not self._output or self._request.sampling.logprobs is None:
+            return engines
+        self.follow()
+        modes = self._lineage.known_modes(len(self._output))
+        return [e for e in engines if not (modes and e.logprobs_mode) or e.logprobs_mode in modes]
 
     def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
         """Why the request cannot go on with one of `engines`, or None if it can."""
-        sampling = self._request.sampling
-        repeats_itself = sampling.temperature == 0 or sampling.seed is not None
-        if self._output and not repeats_itself and (state := self._lost_state()):
+        if state := self._state_beyond_repair():
             return f"The stream cannot go on elsewhere, as that would restart {state}."
-        if not engines:
+        if not (engines or self._runtime.pool.joining):
             return "No other engine can take it."
         # A request that two engines broke on at the same place may be what breaks them.
         suspect = self._length_at_last_break == len(self._output) and len(engines) == 1
@@ -214,9 +276,17 @@ class FailoverRequest:
             return "The request has seen too many engines fail to be tried again."
         return None
 
-    def _lost_state(self) -> str | None:
+    def _state_beyond_repair(self) -> str | None:
+        """The sampler state that neither a move nor a replay would bring back."""
+        sampling = self._request.sampling
+        repeats_itself = sampling.temperature == 0 or sampling.seed is not None
+        return self._lost_state() if self._output and not repeats_itself else None
+
+    def _lost_state(self, *, with_seed: bool = True) -> str | None:
         """As `why_it_cannot_move`, for the place that the output has reached."""
         sampling, output = self._request.sampling, self._output
+        if not with_seed:
+            sampling = replace(sampling, seed=None)
         grammar = sampling.structured_outputs
         if not grammar:
             return why_it_cannot_move(sampling)
@@ -227,17 +297,53 @@ class FailoverRequest:
             self._rest_of_grammar = len(output), rest
         return None if self._rest_of_grammar[1] else why_it_cannot_move(sampling)
 
-    def _submit(
-        self, engines: list[Engine], listener: Listener, waiter: Waiter | None = None
+    def _leave_engine(self, *, is_tried: bool = True) -> None:
+        assert self._engine is not None
+        self.follow()
+        if len(self._output) > self._length_at_submit:
+            self._tried.clear()
+        if is_tried:
+            self._tried.append(self._engine)
+        self.close()
+        self._submission, self.to_replay = None, 0
+        self._length_at_submit = len(self._output)
+
+    def _go_on(
+        self,
+        listener: Listener,
+        engines: list[Engine] | None = None,
+        *,
+        may_hold: bool = False,
+        may_replay: bool = True,
     ) -> None:
-        if left := self._engine:
-            self._tried.append(left)
-            self.close()
+        """Give the request to an engine, now or when one runs again."""
+        pool, engines = self._runtime.pool, engines or self._candidates()
+        if pool.must_wait(engines):
+            wait = Wait(
+                self._waiter,
+                lambda: pool.must_wait(self._candidates()),
+                lambda: self._go_on(listener, may_hold=may_hold, may_replay=may_replay),
+                seconds_to_start(self._request),
+            )
+            self._runtime.dispatcher.waiting.add(self, wait)
+            return
+        if not engines:
+            raise no_engine()
+        if spans := self._lineage.spans(len(self._output)):
+            engines, last = trusted(engines), spans[-1].version
+            engines = [engine for engine in engines if engine.weight_version == last] or engines
+            versions = self._lineage.versions(self._resumed, len(self._output))
+            may_replay &= versions <= {None, engines[0].weight_version}
+        self._submit(engines, listener, self._waiter if may_hold else None, may_replay)
+
+    def _submit(
+        self, engines: list[Engine], listener: Listener, waiter: Waiter | None, may_replay: bool
+    ) -> None:
+        """Other weights would not repeat the output, so then a seed alone is no cause to replay."""
         request, output = replace(self._request), self._output
-        self._length_at_submit = len(output)
         if output:
             request.sampling = sampling = replace(request.sampling, prompt_logprobs=None)
-            if self._lost_state():
+            if self._lost_state(with_seed=may_replay):
                 self.to_replay = len(output)
             else:
                 sampling.structured_outputs = self._rest_of_grammar[1]

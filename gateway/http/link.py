@@ -36,6 +36,7 @@ from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
 from gateway.pacing import take_turn
 from gateway.protocols.common import decode_sampler
+from gateway.scheduling.pool import trusted
 from gateway.serving.models import ServedModel
 from schemas.link import LinkRequest
 
@@ -177,7 +178,7 @@ class Link:
         """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
         pool, (request,) = self._model.pool, job.requests
-        if not (engines := pool.candidates(request, (), None)):
+        if not (engines := trusted(pool.candidates(request))):
             raise no_engine()
         grammar = request.sampling.structured_outputs
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)

@@ -185,6 +185,17 @@ class CacheModel:
         while self._expected and next(iter(self._expected)).last_used < used_before:
             self._make_stale()
 
+    def clear(self) -> None:
+        """The engine has dropped its cache, and computes again only what is in use.
+
+        The rest is forgotten, not evicted, as no lack of room lost it and holding would not help.
+        """
+        while self._expected:
+            self._make_stale()
+        for queue in (self._evicted, self._stale):
+            while queue:
+                self._forget(queue.popitem()[0])
+
     def _make_stale(self) -> None:
         segment, _ = self._expected.popitem(last=False)
         self._count(segment, -segment.cached)
@@ -247,8 +258,10 @@ class CacheModel:
             if not (self._evicted or self._stale):
                 self._make_stale()
             # A segment is let go after those that follow it, so the oldest has no children.
-            oldest, _ = (self._evicted or self._stale).popitem(last=False)
-            assert oldest.parent is not None
-            del oldest.parent.children[oldest.samples[:SAMPLE_BYTES]]
-            self._cached -= oldest.cached
-            self._bytes -= len(oldest.samples) + _SEGMENT_BYTES
+            self._forget((self._evicted or self._stale).popitem(last=False)[0])
+
+    def _forget(self, segment: Segment) -> None:
+        assert segment.parent is not None
+        del segment.parent.children[segment.samples[:SAMPLE_BYTES]]
+        self._cached -= segment.cached
+        self._bytes -= len(segment.samples) + _SEGMENT_BYTES

@@ -50,6 +50,7 @@ class Gate:
         """As the engine states it."""
         self.is_holding = False
         self._may_hold = may_hold
+        self._cache_resets = 0
         self._pauses = pauses
         self._report: CacheReport | None = None
         self._is_reported_idle = False
@@ -98,6 +99,14 @@ class Gate:
         has_cause = hits.is_losing or (self.is_holding and has_queue)
         is_possible = self._may_hold and report is not None and self.capacity > 0
         self.is_holding = is_possible and has_cause and hits.can_gain
+
+    def follow(self, is_paused: bool, cache_resets: int, now: float) -> None:
+        """Take the engine's state, which may have changed just now."""
+        self.timing.advance(now, self._horizon)
+        self.timing.note_pause(is_paused)
+        if cache_resets != self._cache_resets:
+            self._cache_resets = cache_resets
+            self.cache.clear()
 
     def advance(self, now: float) -> None:
         """Call it before any question that depends on the time."""

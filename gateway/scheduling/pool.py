@@ -23,8 +23,8 @@ class Pool:
         """Engines that take no new work, but still have streams."""
         self.expected: list[str] = []
         """The names of the engines that should be ready."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Called after an engine has joined or left."""
+        self.watchers: list[Callable[[], None]] = []
+        """Each is called after an engine has joined, left, paused, resumed or changed weights."""
 
     @property
     def adapters(self) -> list[str]:
@@ -34,30 +34,39 @@ class Pool:
     def weight_version(self) -> str | None:
         return self.ready[0].weight_version if self.ready else None
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether a request that any engine could take has to wait."""
+        return self.must_wait([engine for engine in self.ready if not engine.exited.done()])
+
+    def on_change(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
     def add(self, engine: Engine) -> None:
         self.ready.append(engine)
+        engine.on_change = self.on_change
         self.on_change()
 
     def remove(self, engine: Engine) -> None:
         self.ready.remove(engine)
         self.on_change()
 
-    def candidates(
-        self, request: EngineRequest, tried: Collection[Engine], weights: str | None
-    ) -> list[Engine]:
-        """The ready engines that have the request's adapter and these weights, and are untried."""
+    def candidates(self, request: EngineRequest, tried: Collection[Engine] = ()) -> list[Engine]:
+        """The ready engines, paused or not, that have the request's adapter and are untried."""
         return [
             engine
             for engine in self.ready
             if not (engine in tried or engine.exited.done())
             and (request.adapter is None or request.adapter in engine.adapters)
-            and engine.has_weights(weights)
         ]
+
+    def must_wait(self, candidates: list[Engine]) -> bool:
+        """Whether none of them runs, but an engine will once it has resumed or joined."""
+        return all(engine.paused for engine in candidates) and bool(candidates or self.joining)
 
 
 def trusted(engines: list[Engine]) -> list[Engine]:
-    """Those that are neither suspect nor paused, or all of them if that leaves none."""
-    if len(engines) == 1:
-        return engines
-    usable = [engine for engine in engines if not (engine.suspect.is_set() or engine.paused)]
-    return usable or engines
+    """Those that are not paused. Suspect ones are left out, unless that leaves none."""
+    awake = [engine for engine in engines if not engine.paused]
+    return [engine for engine in awake if not engine.suspect.is_set()] or awake

@@ -128,6 +128,11 @@ class Scheduler:
             gate.advance(now)
             gate.observe(engine.cache_report(), bool(self._queue))
 
+    def follow(self, engines: Sequence[Engine], now: float) -> None:
+        """Call it when any of them may have paused, resumed or dropped its cache."""
+        for engine in engines:
+            self._gate(engine).follow(engine.paused, engine.cache_resets, now)
+
     def wants_report(self, engine: Engine) -> bool:
         """Whether a report each second may be too slow. Ask at each request's first id."""
         return engine in self._gates and self._gates[engine].steers_by_reports

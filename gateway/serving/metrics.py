@@ -88,6 +88,9 @@ class Metrics(Collector):
         figures = [model.dispatcher.figures() for model in self._models]
         held = sum(each.held for each in figures)
         yield GaugeMetricFamily("tokenwire_held_requests", "Choices that are held now.", held)
+        waiting = sum(len(model.dispatcher.waiting) for model in self._models)
+        description = "Choices that wait for an engine to resume or to join."
+        yield GaugeMetricFamily("tokenwire_paused_requests", description, waiting)
         yield _histogram("tokenwire_hold_seconds", "Holds that have ended.", self._counters.holds)
         if ratios := [each.working_set / each.capacity for each in figures if each.capacity]:
             description = "Tokens that the traffic needs cached, over those that the engines hold."
@@ -115,6 +118,8 @@ class Metrics(Collector):
                 loads[engine.name] += engine.load
         ready = {engine.name for engine in engines}
         yield _by_engine("up", "1 if it takes work.", {name: name in ready for name in loads})
+        paused = {engine.name: engine.paused for engine in engines}
+        yield _by_engine("paused", "1 if it is paused or asleep.", paused)
         yield _by_engine("streams", "This gateway's streams on it.", dict(loads))
         for key, description in _SCHEDULER.items():
             values = {engine.name: stats[key] for engine in engines if (stats := engine.stats())}

@@ -105,7 +105,7 @@ class Models:
 
     @property
     def has_ready_engine(self) -> bool:
-        return any(model.pool.ready for model in self._models)
+        return any(model.pool.ready or model.pool.joining for model in self._models)
 
     def add(self, model: ServedModel) -> None:
         self._models.append(model)

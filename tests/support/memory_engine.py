@@ -24,7 +24,7 @@ class MemoryEngine(Engine):
 
     `script` is a list of steps, or makes one from the `EngineRequest`. A step is an id, a list of
     ids sent at once, a `Delta` to send as it is, a `Failure`, `HANG`, or seconds to wait as a float.
-    A script that runs out hangs.
+    One that is a function is called. A script that runs out hangs.
     """
 
     def __init__(self, name):
@@ -57,6 +57,9 @@ class MemoryEngine(Engine):
                 return
             if isinstance(step, float):
                 await asyncio.sleep(step)
+                continue
+            if callable(step):
+                step()
                 continue
             if isinstance(step, Failure):
                 step = Delta("", [], failure=step)

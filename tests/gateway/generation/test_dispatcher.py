@@ -137,14 +137,15 @@ def test_the_queue_is_not_poured_into_an_engine_that_has_just_failed(new_gateway
     assert (len(failing.requests), len(other.requests), held.is_done) == (1, 2, False)
 
 
-def test_a_held_request_goes_to_a_paused_engine_if_only_that_has_its_adapter(new_gateway):
+def test_a_held_request_waits_for_a_paused_engine_if_only_that_has_its_adapter(new_gateway):
     gateway = new_gateway(2)
     tuned = gateway.engines[0]
     tuned.adapters = ["tuned"]
     occupy(gateway)
     held = start(gateway, model="tuned")
-    tuned.paused = True
-    gateway.pass_time(1)
+    gateway.call(lambda: tuned.note_pause(True))
+    assert not held.is_done
+    gateway.call(lambda: tuned.note_pause(False))
     assert (len(ids_of(held)), tuned.last.adapter) == (4, "tuned")
     assert len(gateway.pool.scheduler.running) == 2
 

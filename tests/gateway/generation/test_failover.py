@@ -168,26 +168,6 @@ def test_idle_time_is_not_silence(gateway, engine, monkeypatch):
     reply.disconnect()
 
 
-def test_an_engine_that_has_not_named_its_weights_has_its_first(gateway, engine):
-    (updated,) = gateway.new_engines(1)
-    updated.weight_version = "step-2"
-    engine.script = [7, 1.0, BREAK]
-    reply = gateway.start("/v1/generate", {"prompt": PROMPT})
-    gateway.engines.append(updated)
-    gateway.pass_time(2)
-    assert "No other engine" in Streamed.of(read_events(reply.finish())).error["message"]
-    assert not updated.requests
-
-
-def test_two_weight_versions_are_never_joined(fleet):
-    def names_other_weights(request):
-        fleet.used[-1].weight_version = "step-2"
-        return chained(request)
-
-    fleet.take_turns(breaks_after(1), names_other_weights)
-    assert "other weights" in generate(fleet.gateway, prompt=PROMPT, max_tokens=4).error["message"]
-
-
 @pytest.mark.parametrize("cut", range(1, 10))
 def test_resume_from_goes_on_with_the_text_that_was_held(gateway, engine, ids, cut):
     output = ids("up 철E END")

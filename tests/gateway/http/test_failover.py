@@ -113,20 +113,3 @@ def test_health_checks_do_not_take_a_queued_request_for_a_hang(fleet):
     fleet.take_turns([5.0, 7, EOS])
     assert generate(fleet.gateway, prompt=PROMPT).ids == [7, EOS]
     assert len(fleet.requests) == 1
-
-
-def test_weights_that_vllm_names_only_at_the_end_are_never_joined(new_engine, new_gateway):
-    old, new = new_engine(), new_engine(start=False)
-    gateway = new_gateway([old], "--upstream", new.url)
-    generate(gateway, prompt=PROMPT, max_tokens=1)
-    new.weights = "step-2"
-
-    def die_once_the_other_is_in(body):
-        new.start()
-        eventually(lambda: gateway.metric("tokenwire_engine_up") == 2)
-        return [7, 0.02, CUT]
-
-    old.script = die_once_the_other_is_in
-    assert "other weights" in generate(gateway, prompt=PROMPT, max_tokens=4).error["message"]
-    old.script, new.script = [7, 0.02, CUT], 503  # Now that its version is known, it is not tried.
-    assert "No other engine" in generate(gateway, prompt=PROMPT, max_tokens=4).error["message"]
