@@ -32,6 +32,7 @@ TEMPLATE = """\
 {% endif %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+TOKENS = "/inference/v1/generate"
 LONG = 30_000
 STREAM = {"max_tokens": 128, "ignore_eos": True, "stream": True}
 
@@ -49,6 +50,15 @@ class Row:
 
 def prompt(tokens, kind="english", **more):
     return lambda: {"prompt": text(tokens, kind), **more}
+
+
+def token_ids(tokens, stream=True, **more):
+    params = {"max_tokens": STREAM["max_tokens"], "ignore_eos": True, **more}
+    return lambda: {
+        "token_ids": tokenizer().encode(text(tokens)),
+        "sampling_params": params,
+        "stream": stream,
+    }
 
 
 def chat(tokens, tools=False, **more):
@@ -77,6 +87,8 @@ def rows():
             ("completions, logprobs", COMPLETIONS, prompt(tokens, **STREAM, logprobs=5)),
             ("completions, stops", COMPLETIONS, prompt(tokens, **STREAM, stop=["\nQ:", "the end"])),
             ("completions, collected", COMPLETIONS, prompt(tokens, **STREAM | {"stream": False})),
+            ("token route", TOKENS, token_ids(tokens)),
+            ("token route, a rollout", TOKENS, token_ids(tokens, stream=False, logprobs=1)),
             ("chat", CHAT, chat(tokens, **STREAM)),
             ("chat, logprobs", CHAT, chat(tokens, **STREAM, logprobs=True, top_logprobs=5)),
             ("chat, tools", CHAT, chat(max(tokens, 80), tools=True, **STREAM)),

@@ -17,6 +17,7 @@ TEXT = 4 << 20
 VALUES = MAX_VALUES - 100
 GENERATE, COMPLETIONS, CHAT = "/v1/generate", "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+TOKENS = "/inference/v1/generate"
 CONVERSATION = "/conversations/limits"
 REPLY_ID = "{reply_id}".ljust(37, "_")
 """As long as a response's id, so that a body keeps its length."""
@@ -173,6 +174,15 @@ CASES = [
         COMPLETIONS, prompt=ids(s * 8190), n=128, echo=True, logprobs=1, **ONE)),
     Case("Chat logprobs, `n` 128, collected", lambda s: post(
         CHAT, messages=said("Hi"), logprobs=True, top_logprobs=20, **scored(s))),
+    Case("Token route: ids past the context", lambda s: post(
+        TOKENS, token_ids=ids(s * MAX_TOKEN_IDS), sampling_params=ONE)),
+    Case("Token route: full context, `n` 128", lambda s: post(
+        TOKENS, token_ids=ids(s * (CONTEXT - 2)), return_token_ids=True, stream=True,
+        sampling_params=ONE | {"n": 128})),
+    Case("Token route: 20 prompt logprobs", lambda s: post(
+        TOKENS, token_ids=ids(s * 99000), sampling_params=ONE | {"prompt_logprobs": 20})),
+    Case("Token route: logprobs, `n` 128", lambda s: post(
+        TOKENS, token_ids=[A], sampling_params=scored(s) | {"logprobs": 20})),
     Case("Empty text parts", lambda s: post(
         CHAT, messages=said([{"type": "text", "text": ""}] * int(s * VALUES / 5)), **ONE)),
     Case("Tool calls", lambda s: post(CHAT, messages=calls(s * VALUES / 7), **ONE)),

@@ -33,6 +33,8 @@ Fields = Annotated[
     tuple[FieldName, ...], Field(min_length=1, max_length=16, strict=False, fail_fast=True)
 ]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE]
 FinishReason = Literal["stop", "length", "tool_calls", "function_call", "repetition"]
 
 
@@ -93,9 +95,9 @@ class SamplerFields(Schema):
         Annotated[TokenIds, Field(min_length=1, max_length=MAX_ALLOWED_IDS)] | None
     ) = None
     """Only these ids are sampled."""
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_salt: CacheSalt | None = None
     """Requests share cached prefixes only with requests that have the same salt."""
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE] = 0
+    priority: Priority = 0
     """Lower goes first: among a key's held requests, and on a vLLM that schedules by priority."""
     model: Annotated[str, Field(max_length=1024)] | None = None
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Annotated, Literal
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from schemas.common import (
-    Fields,
+    FieldName,
     FinishReason,
     GenerationFields,
     Prompt,
@@ -14,6 +16,11 @@ from schemas.common import (
     Usage,
     WeightVersion,
 )
+
+_Fields = Annotated[
+    tuple[Literal[FieldName, "sampling_mask", "routed_experts"], ...],
+    Field(min_length=1, max_length=16, strict=False, fail_fast=True),
+]
 
 
 class GenerateRequest(GenerationFields):
@@ -30,7 +37,7 @@ class GenerateRequest(GenerationFields):
 
     prompt: Prompt
     """Text, or token ids. Ids reach the engine unchanged."""
-    fields: Fields = ("token_ids", "text")
+    fields: _Fields = ("token_ids", "text")
     """What each event carries."""
     stream: bool = True
     add_special_tokens: bool = True
@@ -62,6 +69,8 @@ class GenerateEvent(BaseModel, extra="forbid"):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     weight_versions: list[WeightVersion] | None = None
+    sampling_mask: list[list[int] | None] | None = None
+    routed_experts: str | None = None
 
 
 class GenerateReply(BaseModel, extra="forbid"):

@@ -21,8 +21,8 @@ from schemas.limits import MAX_PROMPTS
 from schemas.messages import Messages, TemplateFields
 from schemas.tools import FunctionChoice, Functions, ToolChoice
 
-_NoItems = Annotated[Annotated[list[Any], Field(fail_fast=True)] | None, only([])]
-_NoEntries = Annotated[dict[str, Any] | None, only({})]
+NoItems = Annotated[Annotated[list[Any], Field(fail_fast=True)] | None, only([])]
+NoEntries = Annotated[dict[str, Any] | None, only({})]
 
 
 class StreamOptions(Schema):
@@ -70,14 +70,14 @@ class OpenAIRequest(GenerationFields):
     best_of: Annotated[int, only(1), WHOLE] = 1
     use_beam_search: Annotated[bool, only(False)] = False
     length_penalty: Annotated[float, only(1)] = 1
-    bad_words: _NoItems = None
-    logprob_token_ids: _NoItems = None
+    bad_words: NoItems = None
+    logprob_token_ids: NoItems = None
     thinking_token_budget: Annotated[int, only(-1)] = -1
     repetition_detection: Annotated[None, only()] = None
     watermarking: Annotated[None, only()] = None
-    kv_transfer_params: _NoEntries = None
-    ec_transfer_params: _NoEntries = None
-    vllm_xargs: _NoEntries = None
+    kv_transfer_params: NoEntries = None
+    ec_transfer_params: NoEntries = None
+    vllm_xargs: NoEntries = None
 
 
 _Several = Field(max_length=MAX_PROMPTS, fail_fast=True)

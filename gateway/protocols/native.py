@@ -9,7 +9,7 @@ from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import bytes_of, decode_options, error_body
-from gateway.protocols.provenance import weight_versions
+from gateway.protocols.provenance import routed_experts, sampling_mask, weight_versions
 from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
@@ -22,6 +22,12 @@ def decode(body: GenerateRequest) -> CompletionInput:
         raise BadRequestError("resumable needs a stream.", "resumable")
     options = decode_options(body)
     options.wants_text = "text" in body.fields
+    options.wants_masks = "sampling_mask" in body.fields
+    if "routed_experts" in body.fields:
+        if body.resumable:
+            message = "routed_experts are too large to keep for a resumable stream."
+            raise BadRequestError(message, "fields")
+        options.experts_start = body.routed_experts_prompt_start
     options.resume_from = body.resume_from
     if "logprobs" in body.fields or body.top_logprobs:
         options.logprobs = body.top_logprobs
@@ -40,8 +46,11 @@ class NativeEncoder:
 
     __slots__ = (
         "_bytes",
+        "_experts_start",
         "_ids",
+        "_job",
         "_logprobs",
+        "_masks",
         "_text",
         "_tokenizer",
         "_top",
@@ -56,6 +65,10 @@ class NativeEncoder:
         self._text = "text" in body.fields
         self._logprobs = "logprobs" in body.fields
         self._bytes = "bytes" in body.fields
+        self._masks = "sampling_mask" in body.fields
+        has_experts = "routed_experts" in body.fields
+        self._experts_start = body.routed_experts_prompt_start if has_experts else None
+        self._job = context.job
         self._top = body.top_logprobs
         self._versions = body.return_weight_versions
         self.has_fast_path = not self._bytes
@@ -92,12 +105,18 @@ class NativeEncoder:
             choice["top_logprobs"] = self.long_values.list(tops, len(infos), self._top + 1)
         if self._bytes:
             choice["bytes"] = bytes_of(self._tokenizer, update.token_ids, self.long_values)
+        if self._masks:
+            choice["sampling_mask"] = sampling_mask(update, self.long_values)
         if update.finish_reason:
             choice["finish_reason"] = update.finish_reason
             if update.stop_reason is not None:
                 choice["stop_reason"] = update.stop_reason
             if self._versions:
                 choice["weight_versions"] = weight_versions(update)
+            if (start := self._experts_start) is not None:
+                choice["routed_experts"] = routed_experts(
+                    update, self._job, start, self.long_values
+                )
         return choice
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-from itertools import chain, islice
 from typing import Any
 
-from gateway.engines.base import TokenInfo
-from gateway.errors import ApiError, BadRequestError, EngineFailedError
+from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.generation.options import GenerationOptions
 from gateway.protocols.common import bytes_of, decode_options, error_body, token_name
-from gateway.protocols.provenance import weight_versions
+from gateway.protocols.prompt_scores import prompt_logprobs
+from gateway.protocols.provenance import routed_experts, weight_versions
 from gateway.serving.encoding import ReplyContext
 from gateway.serving.json_text import new_id, to_json
 from gateway.serving.long_values import LongValues
@@ -27,6 +26,7 @@ def decode_shared_options(body: OpenAIRequest) -> GenerationOptions:
     options.cache_key = body.prompt_cache_key
     options.wants_text = "text" in body.fields
     options.prompt_logprobs = body.prompt_logprobs
+    options.experts_start = None if body.stream else body.routed_experts_prompt_start
     return options
 
 
@@ -40,6 +40,7 @@ class OpenAIEncoder:
     __slots__ = (
         "_bytes",
         "_envelope",
+        "_experts_start",
         "_final_usage",
         "_head",
         "_ids",
@@ -78,6 +79,8 @@ class OpenAIEncoder:
         self._text = "text" in body.fields
         self._bytes = "bytes" in body.fields
         self._ids_as_names = body.return_tokens_as_token_ids
+        self._experts_start = None if body.stream else body.routed_experts_prompt_start
+        """vLLM streams none on these routes."""
         self._versions = body.return_weight_versions
         self._unopened = (1 << len(job.requests)) - 1
         """A bit for each choice that has had no chunk yet."""
@@ -121,29 +124,21 @@ class OpenAIEncoder:
             choice["stop_reason"] = update.stop_reason
             if self._versions:
                 choice["weight_versions"] = weight_versions(update)
+            if (start := self._experts_start) is not None and (
+                experts := routed_experts(update, self._job, start, self.long_values)
+            ):
+                choice["routed_experts"] = experts
 
     def _prompt_logprobs(self, update: Update, width: int) -> Any:
         """The value of vLLM's `prompt_logprobs`, for the prompt of a collected choice."""
-        prompt, scores = self._job.requests[update.index].prompt, update.prompt_scores or ()
-        if len(scores) != len(prompt) - 1:
-            raise EngineFailedError("The engine left out logprobs.")
-        pairs = zip(islice(prompt, 1, None), scores, strict=True)
-        rows = (self._ranked(token_id, info, width) for token_id, info in pairs)
-        return self.long_values.list(chain([None], rows), len(prompt), 4 * (width + 1))
-
-    def _ranked(self, token_id: int, info: TokenInfo, width: int) -> dict[str, Any]:
-        """The prompt's own id comes first."""
-        ranked = {token_id: (info.logprob, info.rank)}
-        for place, (other, logprob) in enumerate(info.top[:width], 1):
-            ranked[other] = (logprob, place)
-        return {
-            str(i): {
-                "logprob": logprob,
-                "rank": rank,
-                "decoded_token": token_name(self._tokenizer.token_bytes(i)),
-            }
-            for i, (logprob, rank) in ranked.items()
-        }
+        prompt, token_bytes = self._job.requests[update.index].prompt, self._tokenizer.token_bytes
+        return prompt_logprobs(
+            prompt,
+            update.prompt_scores,
+            width,
+            lambda token_id: token_name(token_bytes(token_id)),
+            self.long_values,
+        )
 
     def _name(self, token_id: int, data: bytes | None = None) -> str:
         """`data` is the token's bytes, if the caller has them."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from gateway.protocols import anthropic, native, openai_chat, openai_completions
+from gateway.protocols import anthropic, native, openai_chat, openai_completions, vllm_tokens
 from gateway.protocols.base import ErrorShape, WireProtocol
 from gateway.protocols.common import error_body
 from gateway.protocols.responses import protocol as responses
@@ -16,6 +16,7 @@ from gateway.serving.completion import CompletionInput
 COMPLETION_PROTOCOLS: list[WireProtocol[Any, CompletionInput]] = [
     native.PROTOCOL,
     openai_completions.PROTOCOL,
+    vllm_tokens.PROTOCOL,
 ]
 CHAT_PROTOCOLS: list[WireProtocol[Any, ChatTurn]] = [
     openai_chat.PROTOCOL,

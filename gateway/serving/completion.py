@@ -12,6 +12,7 @@ from gateway.caller import Caller
 from gateway.generation.options import GenerationOptions
 from gateway.pacing import take_turn
 from gateway.serving.encoding import Answer, ReplyContext, ReplyEncoder
+from gateway.serving.ignored import ignored_header
 from gateway.serving.models import ServedModel
 from gateway.threads import run_sized
 
@@ -29,10 +30,14 @@ class CompletionInput:
     is_resumable: bool = False
     echo: bool = False
     """The encoder needs the text of each prompt."""
+    param: str = "prompt"
+    """The prompts' field, for errors."""
+    ignored: Sequence[str] = ()
+    """Names of what the request had and the protocol left out. A header tells the client."""
 
 
 async def plan_completion(
-    completion: CompletionInput, model: ServedModel, caller: Caller
+    completion: CompletionInput, model: ServedModel, caller: Caller, request_id: str = ""
 ) -> Answer:
     options, given = completion.options, completion.prompts
     model.planner.check_choices(len(given) * options.n)
@@ -48,7 +53,8 @@ async def plan_completion(
                 hold(BYTES_PER_ENCODED_ID * len(prompts[-1]))
                 await take_turn()  # Many short texts add up.
                 prompts.append(await encode(prompt))
-    job = model.plan(options, prompts, caller, given_as_ids=not isinstance(given[0], str))
+    are_ids = not isinstance(given[0], str)
+    job = model.plan(options, prompts, caller, given_as_ids=are_ids, param=completion.param)
 
     echoes: list[str] = []
     if completion.echo:
@@ -58,8 +64,10 @@ async def plan_completion(
             caller.work_size // 4, lambda: [_text_of(prompt, tokenizer, skip) for prompt in echoed]
         )
         caller.hold(sum(map(len, echoes)))
-    context = ReplyContext(job, model.tokenizer, options.model or model.name, prompt_texts=echoes)
-    return Answer(model, job, completion.make_encoder(context), completion.stream)
+    name = options.model or model.name
+    context = ReplyContext(job, model.tokenizer, name, prompt_texts=echoes, request_id=request_id)
+    encoder = completion.make_encoder(context)
+    return Answer(model, job, encoder, completion.stream, ignored_header(completion.ignored))
 
 
 def _text_of(prompt: str | list[int], tokenizer: Tokenizer, skip_special_tokens: bool) -> str:

@@ -33,6 +33,8 @@ class ReplyContext:
     """False if a parser may find reasoning or calls in the reply."""
     prompt_texts: Sequence[str] = ()
     """For a completion that asked for an echo."""
+    request_id: str = ""
+    """For a completion: the client's `X-Request-Id`, if it sent one."""
 
 
 class Encoder(Protocol):

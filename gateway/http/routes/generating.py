@@ -11,6 +11,7 @@ from gateway.caller import Hold
 from gateway.conversations.chain import Chain
 from gateway.conversations.conversations import Conversations
 from gateway.errors import ApiError
+from gateway.generation.options import GenerationOptions
 from gateway.http.background import BackgroundResponses
 from gateway.http.exchange import Exchange
 from gateway.http.route import add_post, new_router, streams
@@ -42,7 +43,9 @@ def make_router(
             exchange, completion = Exchange.of(request), protocol.decode(body)
             assert isinstance(completion, CompletionInput)
             model = models.find(completion.options.model)
-            answer = await plan_completion(completion, model, exchange)
+            _name_the_run(completion.options, exchange)
+            request_id = exchange.header(b"x-request-id")
+            answer = await plan_completion(completion, model, exchange, request_id)
             await (resumable.answer if completion.is_resumable else send_answer)(exchange, answer)
 
         add_post(router, complete, protocol.request_schema, **_described(protocol))
@@ -52,6 +55,7 @@ def make_router(
     ) -> tuple[ChatTurn, ServedModel, Chain]:
         turn, earlier = await recall(decoded, conversations, exchange, hold)
         model = models.find(turn.options.model)
+        _name_the_run(turn.options, exchange)
         turn.chat = model.require_dialect().with_thinking(turn.chat)
         return turn, model, Chain(conversations, exchange, model.info.root, earlier)
 
@@ -102,6 +106,11 @@ def make_router(
         if chat_protocol.counting:
             add_counting(chat_protocol, chat_protocol.counting)
     return router
+
+
+def _name_the_run(options: GenerationOptions, exchange: Exchange) -> None:
+    """Trainers' clients send a rollout's turns with one `X-Session-ID`, as vLLM's router asks."""
+    options.cache_key = options.cache_key or exchange.header(b"x-session-id")
 
 
 def _described(protocol: WireProtocol[Any, Any]) -> dict[str, Any]:
