@@ -39,6 +39,7 @@ class LinkRequest(SamplerFields):
     stop_token_ids: Annotated[TokenIds, Field(max_length=128)] = Field(default_factory=list)
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None
-    routed_experts_prompt_start: Annotated[int, Field(ge=0)] | None = None
+    routed_experts_prompt_start: Annotated[int, Field(ge=0)] = 0
+    wants_experts: bool = False
     structured_outputs: LinkGrammar | None = None
     traceparent: Annotated[str, Field(pattern=TRACEPARENT)] | None = None

@@ -69,8 +69,8 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     prompt_logprobs: int | None = None
     structured_outputs: Grammar | None = None
     allowed_token_ids: list[int] | None = None
-    routed_experts_prompt_start: int | None = None
-    """An engine that tells experts leaves out this many rows. None if nobody will read any."""
+    routed_experts_prompt_start: int = 0
+    """An engine that tells routed experts leaves out the rows of this many of the prompt's ids."""
 
 
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
@@ -83,6 +83,8 @@ class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
     cache_salt: str | None = None
     priority: int = 0
     traceparent: str | None = None
+    wants_experts: bool = False
+    """Whether anyone will read its routed experts. If not, an engine may save sending them."""
 
 
 class TokenInfo(msgspec.Struct, array_like=True, gc=False):

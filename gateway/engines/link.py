@@ -55,8 +55,12 @@ _SHUT_DOWN = Failure(Fault.UNAVAILABLE, "The engine shut down.")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _later_setting(sampling: Sampling) -> str | None:
+def _later_setting(sampling: Sampling, known: list[str]) -> str | None:
     """One that an earlier engine of the same link version would skip or misread."""
+    if sampling.routed_experts_prompt_start and "routed_experts_prompt_start" not in known:
+        return "routed_experts_prompt_start"
+    if "allowed_token_ids" in known:
+        return None
     if sampling.allowed_token_ids is not None:
         return "allowed_token_ids"
     kinds = (sampling.structured_outputs or {}).keys() - {"json", "json_object"}
@@ -76,8 +80,8 @@ class LinkEngine(RemoteEngine):
         self._has_commands = asyncio.Event()
         self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
-        self._is_earlier = False
         self._told_version: str | None = None
+        self._settings: list[str] = []
         self._report: CacheReport | None = None
 
     async def open(self, health_timeout: float) -> None:
@@ -101,7 +105,7 @@ class LinkEngine(RemoteEngine):
         except UNDECODABLE as error:
             raise UnfitError(f"its first message on the link cannot be read: {error}.") from None
         self.weight_version = hello.weight_version or self.weight_version
-        self._is_earlier = "allowed_token_ids" not in hello.settings
+        self._settings = hello.settings
         self._spawn(self._read(socket))
         self._spawn(self._write(socket, hello.max_message_bytes - _ARRAY_HEADER_BYTES))
         self._spawn(self._watch(socket, health_timeout))
@@ -135,7 +139,7 @@ class LinkEngine(RemoteEngine):
         return check
 
     def _start(self, request: EngineRequest) -> None:
-        if self._is_earlier and (name := _later_setting(request.sampling)):
+        if name := _later_setting(request.sampling, self._settings):
             message = f"The engine runs an earlier tokenwire, which takes no {name}. Upgrade it."
             self._fail(request.id, Failure(Fault.REFUSED, message))
             return

@@ -23,6 +23,7 @@ from gateway.engines.base import (
 from gateway.engines.http_controls import StockControls
 from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 from gateway.engines.shortage import is_own_shortage
+from gateway.engines.vllm_experts import ExpertsReader
 from gateway.engines.vllm_metrics import MetricsReader
 from gateway.engines.vllm_replies import (
     PIECE_BYTES,
@@ -235,19 +236,22 @@ class VllmHttpEngine(RemoteEngine):
             if not pending.needs_prompt_scores:
                 await ReplyReader(self, pending).read(response)
                 return _CUT
-            chunk, pending.prompt_scores = await self._read_prompt_scores(request, response)
+            is_wanted = request.wants_experts and request.sampling.max_tokens == 1
+            experts = ExpertsReader(self, request.id if is_wanted else None)
+            chunk, pending.prompt_scores = await self._read_scores(request, response, experts)
         pending.cached_tokens = chunk.cached_tokens
         if request.sampling.max_tokens > 1:
             return None
         reader = ReplyReader(self, pending)
+        reader.experts = experts
         reader.on_chunk(chunk)
         reader.deliver_last()
         return _CUT
 
-    async def _read_prompt_scores(
-        self, request: EngineRequest, response: aiohttp.ClientResponse
+    async def _read_scores(
+        self, request: EngineRequest, response: aiohttp.ClientResponse, experts: ExpertsReader
     ) -> tuple[Chunk, PackedScores]:
-        reply = ScoredReply(request.prompt, request.sampling.prompt_logprobs or 0)
+        reply = ScoredReply(request.prompt, request.sampling.prompt_logprobs or 0, experts.cut_from)
         async for data in response.content.iter_chunked(PIECE_BYTES):
             await take_turn()
             reply.feed(data)

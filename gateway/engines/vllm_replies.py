@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from array import array
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy
@@ -36,6 +37,7 @@ class _Candidate(msgspec.Struct, gc=False):
 
 
 class _Position(_Candidate, gc=False):
+    rank: Count | None = None
     top_logprobs: list[_Candidate] | None = None
 
 
@@ -52,12 +54,25 @@ class _ChunkChoice(msgspec.Struct, gc=False):
     finish_reason: Literal["stop", "length", "repetition", "abort", "error"] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[_WeightVersion] | None = None
+    sampling_mask: list[list[TokenId]] | None = None
+    routed_experts: Any = None
 
     def infos(self, width: int) -> list[TokenInfo]:
         positions = (self.logprobs and self.logprobs.content) or []
         if not width and len(positions) == 1:  # Each token of a turn that is recorded.
-            return [TokenInfo(finite(positions[0].logprob), [])]
-        return [_info_of(p.logprob, p.top_logprobs, width) for p in positions]
+            return [TokenInfo(finite(positions[0].logprob), [], positions[0].rank)]
+        return [_info_of(position, width) for position in positions]
+
+    def with_masks(self, infos: list[TokenInfo] | None) -> list[TokenInfo] | None:
+        """Where no logprobs were asked for, infos are made only to carry the masks."""
+        masks = self.sampling_mask or []
+        if len(masks) != len(self.token_ids or ()):
+            return infos
+        if infos is None:
+            return [TokenInfo(0.0, [], None, mask) for mask in masks]
+        for info, mask in zip(infos, masks, strict=False):
+            info.sampling_mask = mask
+        return infos
 
 
 class _Ranked(msgspec.Struct, gc=False):
@@ -103,7 +118,11 @@ _decode_rows = msgspec.json.Decoder(_Rows).decode
 class ScoredReply:
     """A reply with prompt scores, which may be over 100 MB. Its rows are cut out as they arrive."""
 
-    def __init__(self, prompt: list[int], width: int) -> None:
+    def __init__(
+        self, prompt: list[int], width: int, shorten: Callable[[bytearray], None] | None = None
+    ) -> None:
+        """`shorten` cuts whatever else may be long out of the reply so far."""
+        self._shorten = shorten
         self._prompt = prompt
         self._width = width
         self._rows = 0
@@ -118,6 +137,8 @@ class ScoredReply:
         buffer += data
         if len(buffer) < self._next_cut:
             return
+        if self._shorten:
+            self._shorten(buffer)
         if start := _ROWS_START.search(buffer):
             near_end = max(start.end(), len(buffer) - PIECE_BYTES // 2)
             if gap := _BETWEEN_ROWS.search(buffer, near_end):
@@ -155,12 +176,14 @@ class ScoredReply:
             self._logprobs.extend([logprobs.get(i, LOWEST_LOGPROB) for i in ids])
 
 
-def _info_of(logprob: float | None, candidates: list[_Candidate] | None, width: int) -> TokenInfo:
+def _info_of(position: _Position, width: int) -> TokenInfo:
     """vLLM lists the actual id among the candidates, whether or not it is among the likeliest."""
+    logprob, candidates = finite(position.logprob), position.top_logprobs
     if not (candidates and width):
-        return TokenInfo(finite(logprob), [])
+        return TokenInfo(logprob, [], position.rank)
     distinct = {candidate.token_id: finite(candidate.logprob) for candidate in candidates}
-    return TokenInfo(finite(logprob), sorted(distinct.items(), key=lambda pair: -pair[1])[:width])
+    top = sorted(distinct.items(), key=lambda pair: -pair[1])[:width]
+    return TokenInfo(logprob, top, position.rank)
 
 
 def failure_of(status: int | str | None, message: str) -> Failure:

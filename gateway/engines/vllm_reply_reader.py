@@ -6,7 +6,14 @@ import aiohttp
 
 from gateway.engines.base import FAILED_ENDINGS, Delta, Engine
 from gateway.engines.body_reader import BodyReader
-from gateway.engines.vllm_replies import MAX_CHUNK_BYTES, Chunk, decode_chunk, failure_of
+from gateway.engines.vllm_experts import ExpertsReader
+from gateway.engines.vllm_replies import (
+    MAX_CHUNK_BYTES,
+    PIECE_BYTES,
+    Chunk,
+    decode_chunk,
+    failure_of,
+)
 from gateway.engines.vllm_requests import PendingRequest
 
 _OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
@@ -19,7 +26,16 @@ class ReplyReader(BodyReader):
     waits for that event, or for the end of the reply, which `expect_end` keeps near.
     """
 
-    __slots__ = ("_cached_tokens", "_engine", "_id", "_last", "_prompt_scores", "_rest", "_width")
+    __slots__ = (
+        "_cached_tokens",
+        "_engine",
+        "_id",
+        "_last",
+        "_prompt_scores",
+        "_rest",
+        "_width",
+        "experts",
+    )
 
     def __init__(self, engine: Engine, pending: PendingRequest) -> None:
         super().__init__()
@@ -28,6 +44,7 @@ class ReplyReader(BodyReader):
         self._width = pending.request.sampling.logprobs
         self._prompt_scores = pending.prompt_scores
         self._cached_tokens = pending.cached_tokens
+        self.experts = ExpertsReader(engine, self._id if pending.request.wants_experts else None)
         self._last: Delta | None = None
         self._rest = bytearray()
         """The start of a line whose end has not come."""
@@ -57,6 +74,8 @@ class ReplyReader(BodyReader):
                 self._on_other_line(line.strip())
         if last:
             self._rest += last
+            if len(self._rest) > PIECE_BYTES:
+                self.experts.cut_from(self._rest)
             if len(self._rest) > MAX_CHUNK_BYTES:
                 raise ValueError(f"A line is over {MAX_CHUNK_BYTES} bytes long.")
 
@@ -80,6 +99,10 @@ class ReplyReader(BodyReader):
         delta = Delta(self._id, choice.token_ids or [])
         if self._width is not None:
             delta.infos = choice.infos(self._width)
+        if choice.sampling_mask:
+            delta.infos = choice.with_masks(delta.infos)
+        if choice.routed_experts is not None:
+            self.experts.feed(choice.routed_experts)
         if self._prompt_scores is not None and delta.token_ids:
             delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
         if (reason := choice.finish_reason) is not None:

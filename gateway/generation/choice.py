@@ -6,7 +6,7 @@ import logging
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gateway.engines.base import Delta, Engine, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
 from gateway.generation.counters import BOUNDS
+from gateway.generation.experts import RoutedExperts
 from gateway.generation.failover import FailoverRequest
 from gateway.generation.job import Job, Sink, TokenFastPath, Update
 from gateway.generation.options import StopWatcher
@@ -22,6 +23,8 @@ from gateway.generation.waiting import Waiter
 
 log = logging.getLogger(__name__)
 
+_NO_INFO = TokenInfo(0.0, [])
+_BYTES_PER_MASK_ID = 4
 _STALLED = Failure(Fault.BROKE, "The engine stopped sending.")
 
 
@@ -52,11 +55,13 @@ class Choice:
 
     __slots__ = (
         "_counters",
+        "_experts",
         "_fast_path",
         "_fast_path_ends",
         "_frozen_at",
         "_generation",
         "_has_begun",
+        "_has_masks",
         "_index",
         "_last_step",
         "_max_tokens",
@@ -89,6 +94,8 @@ class Choice:
         self._min_tokens = request.sampling.min_tokens
         self._stop_ids = _shared_set(*request.sampling.stop_token_ids)
         self._wants_infos = request.sampling.logprobs is not None
+        self._has_masks = False
+        self._experts = RoutedExperts(job, request, self.output) if request.wants_experts else None
         self._fast_path: TokenFastPath | None = None
         self._fast_path_ends = self._max_tokens - 1
         """Below this length, only a stop id can end the output."""
@@ -127,6 +134,8 @@ class Choice:
     def silence(self) -> None:
         """Pass nothing more to the sink, although the engine may still send."""
         self.finished, self._fast_path = True, None
+        if self._experts is not None:
+            self._experts.cancel()
 
     def abort(self) -> None:
         self._request.close()
@@ -151,6 +160,8 @@ class Choice:
     def _on_delta(self, delta: Delta, now: float) -> None:
         """The hot path, called by the step loop for each token of each stream."""
         try:
+            if delta.routed_experts is not None and self._experts is not None:
+                self._experts.add(delta.request_id, delta.routed_experts)
             ids = delta.token_ids
             if ids or delta.finish_reason:
                 waits, wait = self._wait_histogram, now - self._last_step
@@ -178,11 +189,8 @@ class Choice:
                 self._request.follow(delta.origin)
             if delta.failure and not self.finished:
                 self._recover(delta.failure)
-        except ApiError as error:
-            self._generation.end(error)
-        except Exception:  # One stream's fault must not reach the step loop, which serves all.
-            log.exception("A stream failed.")
-            self._generation.end(internal_error())
+        except Exception as error:
+            self._fail(error)
 
     def _on_delta_after_move(self, delta: Delta, now: float) -> None:
         """The next engine may first repeat the ids that the client has."""
@@ -217,10 +225,13 @@ class Choice:
         update.prompt_scores = delta.prompt_scores
         if self._wants_infos:
             self._add_infos(update, delta)
+        if self._generation.job.wants_masks:
+            self._add_masks(update, delta)
         if update.finish_reason:
-            self._finish(update)
+            self._finish(update, len(delta.token_ids) - len(update.token_ids))
             return False
-        self._fast_path = self._sink.update(update)
+        fast_path = self._sink.update(update)
+        self._fast_path = None if self._has_masks else fast_path
         return True
 
     def _take(self, ids: list[int], reason: str | None) -> Update:
@@ -273,7 +284,17 @@ class Choice:
         elif self._generation.job.needs_logprobs:
             raise EngineFailedError("The engine left out logprobs.")
 
-    def _finish(self, update: Update) -> None:
+    def _add_masks(self, update: Update, delta: Delta) -> None:
+        """From the first id with a mask on, each has an info, also if its engine tells no masks."""
+        infos, count = delta.infos or [], len(update.token_ids)
+        if infos and infos[0].sampling_mask is not None:
+            self._has_masks = True
+            size = sum([len(info.sampling_mask or ()) for info in infos])
+            self._generation.job.extra_bytes += _BYTES_PER_MASK_ID * size
+        if self._has_masks and update.infos is None:
+            update.infos = infos[:count] if len(infos) >= count else [_NO_INFO] * count
+
+    def _finish(self, update: Update, unused_ids: int = 0) -> None:
         if self._generation.job.scores_only:
             del self.output[:]
             infos: list[TokenInfo] | None = None if update.infos is None else []
@@ -281,7 +302,24 @@ class Choice:
         update.provenance = self._request.provenance()
         self.finished = True
         self._request.close()
-        self._generation.finish_choice(update)
+        if self._experts is None:
+            self._generation.finish_choice(update)
+        else:
+            then = partial(self._report_end, update)
+            self._experts.finish(update.provenance, self._request.engine, unused_ids, then)
+
+    def _report_end(self, update: Update) -> None:
+        """It may be called from a later step than the one that ended the output."""
+        try:
+            self._generation.finish_choice(update)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """One stream's fault must not reach the step loop, which serves all."""
+        if not isinstance(error, ApiError):
+            log.error("A stream failed.", exc_info=error)
+        self._generation.end(error if isinstance(error, ApiError) else internal_error())
 
     def _recover(self, failure: Failure) -> None:
         failovers, listener = self._counters.failovers, self._on_delta_after_move
@@ -296,3 +334,5 @@ class Choice:
             raise
         self._submitted_after = self._last_step
         self._has_begun, self._fast_path = False, None
+        if self._experts is not None:
+            self._experts.moved_at = len(self.output)

@@ -127,6 +127,11 @@ class FailoverRequest:
         return len(self._submission.ticket.request.prompt) - len(self._request.prompt)
 
     @property
+    def engine(self) -> Engine | None:
+        """The one that has the request, or that ended it."""
+        return self._engine
+
+    @property
     def may_be_frozen(self) -> bool:
         return self._engine is not None and self._engine.may_be_frozen
 

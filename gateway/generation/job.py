@@ -50,6 +50,8 @@ class Job:
     """Roughly what engines are sent for all the choices, each of which repeats its prompt."""
     prompt_score_count: int = 0
     """The logprobs of prompt ids and of their alternatives, over all the choices."""
+    extra_bytes: int = 0
+    """Of the routed experts and sampling masks that have come since the budget last counted any."""
 
     @property
     def memory(self) -> int:

@@ -149,6 +149,7 @@ class Planner:
                         cache_salt=options.cache_salt,
                         priority=options.priority,
                         traceparent=options.traceparent,
+                        wants_experts=options.is_sample or options.experts_start is not None,
                     )
                 )
         _check_totals(job, options.n)
@@ -220,7 +221,7 @@ class Planner:
             "logprobs": options.logprobs,
             "prompt_logprobs": options.prompt_logprobs,
             "structured_outputs": options.grammar,
-            "routed_experts_prompt_start": 0 if options.is_sample else options.experts_start,
+            "routed_experts_prompt_start": 0 if options.is_sample else options.experts_start or 0,
         }
 
     def _too_long(self, size: int, unit: str, param: str) -> PromptTooLongError:

@@ -191,7 +191,7 @@ class Link:
         dispatcher, submission = self._model.dispatcher, Submission(request, self._owner)
         running = self._running[their_id] = _LinkedRequest(submission, size)
 
-        wants_experts = request.sampling.routed_experts_prompt_start is not None
+        wants_experts = request.wants_experts
 
         def listener(delta: Delta, now: float) -> None:
             if (rows := delta.routed_experts) is not None:
@@ -251,7 +251,8 @@ class Link:
         options = decode_sampler(validate(LinkRequest, values))
         options.logprobs, options.prompt_logprobs = sampling.logprobs, sampling.prompt_logprobs
         options.grammar = sampling.structured_outputs
-        options.experts_start = sampling.routed_experts_prompt_start
+        if request.wants_experts:
+            options.experts_start = sampling.routed_experts_prompt_start
         job = self._model.plan(options, [prompt], self._exchange, given_as_ids=True)
         (planned,) = job.requests  # Where it ends, and its trace, are for the other gateway to say.
         planned.sampling.stop_token_ids = sampling.stop_token_ids

@@ -27,7 +27,7 @@ def routed_experts(update: Update, job: Job, start: int, long_values: LongValues
     assert header is not None
     kind, offset = header
     # The engine is asked for all rows if the turn is recorded.
-    unwanted = start - (job.requests[0].sampling.routed_experts_prompt_start or 0)
+    unwanted = start - job.requests[0].sampling.routed_experts_prompt_start
     rows = memoryview(file)[offset + unwanted * kind.row_bytes :]
     cut = _PIECE_BYTES - NPY_HEADER_BYTES
     first = kind.npy_header(len(rows) // kind.row_bytes) + rows[:cut]

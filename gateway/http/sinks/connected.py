@@ -69,6 +69,9 @@ class ConnectedReply:
     def tick(self, now: float) -> None:
         try:
             self._count_backlog()
+            if size := self._generation.job.extra_bytes:
+                self._generation.job.extra_bytes = 0
+                self._exchange.hold(size)
         except ApiError as error:
             self._generation.end(error)
 

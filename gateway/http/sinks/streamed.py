@@ -77,7 +77,7 @@ class StreamedReply(ConnectedReply):
     def tick(self, now: float) -> None:
         if self._generation.held_choices:
             self._gate.held()
-        if self._is_behind or self._answer.keeps_output:
+        if self._is_behind or self._answer.keeps_output or self._generation.job.extra_bytes:
             super().tick(now)
         if self._is_behind or self._ended.done():
             return
