@@ -1,0 +1,5 @@
+"""Keeps all of a model's engines on the same weights, and carries a trainer's calls to them.
+
+`board` holds the weights that the engines should have. `members` knows which engines serve and
+which are out. `keeper` brings the second in line with the first, and `operations` changes both.
+"""
