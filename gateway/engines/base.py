@@ -243,6 +243,9 @@ class Engine(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.url: str | None = None
+        self.root = ""
+        """The Hub name or folder that it started with."""
         self.adapters: list[str] = []
         self.context_length: int | None = None
         """Only for a remote engine, where it may differ from that of the others."""
@@ -342,6 +345,10 @@ class Engine(ABC):
 
     def refresh_report(self) -> None:
         """Get a new report soon, where that means asking for one. It must not wait."""
+        return
+
+    async def refresh_adapters(self) -> None:
+        """Learn of those that it has loaded by someone else's call."""
         return
 
     async def is_healthy(self) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import socket
 from abc import abstractmethod
+from contextlib import suppress
+from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +18,8 @@ from gateway.engines.base import Engine
 from gateway.engines.timing import fair_timeout
 
 _MODELS_EVERY = 5  # health checks; adapters come and go while a server runs.
+_REFRESH_SECONDS = 1.0
+_REFRESH_GAP = 0.05
 _CONNECT_SECONDS = 5
 _MAX_REPLY_BYTES = 2 << 20
 
@@ -136,8 +140,11 @@ class RemoteEngine(Engine):
 
     def __init__(self, server: Server) -> None:
         super().__init__(server.name)
+        self.url = server.url
         self._server = server
         self._checks = 0
+        self._refreshing = asyncio.Lock()
+        self._refreshed = 0.0
         self._bases: list[UpstreamCard] = []
         self._adapter_changes = 0
         self.known_adapters: set[tuple[str, str | None]] = set()
@@ -160,14 +167,26 @@ class RemoteEngine(Engine):
             self.adapters.append(name)
             self.known_adapters.add((name, path))
 
+    async def refresh_adapters(self) -> None:
+        """Any client can cause this, so calls that come together share one question."""
+        asked = monotonic()
+        with suppress(aiohttp.ClientError, OSError, UnfitError):  # Health checks judge those.
+            async with asyncio.timeout(_REFRESH_SECONDS), self._refreshing:
+                if self._refreshed < asked:
+                    await asyncio.sleep(self._refreshed + _REFRESH_GAP - monotonic())
+                    self._refreshed = monotonic()
+                    await self._has_same_model()
+
     async def is_healthy(self) -> bool:
         if self.exited.done() or await self._server.status("/health") != 200:
             return False
         self._checks += 1
-        if self._checks % _MODELS_EVERY == 0:
-            before, changes = self._bases, self._adapter_changes
-            cards = await self._server.cards()
-            if changes == self._adapter_changes:  # Or the list may be older than what we know.
-                self.set_cards(cards)
-            return self._bases == before  # Or another model has taken this address.
-        return True
+        return bool(self._checks % _MODELS_EVERY) or await self._has_same_model()
+
+    async def _has_same_model(self) -> bool:
+        """Another may have taken this address. If not, note its adapters."""
+        changes, cards = self._adapter_changes, await self._server.cards()
+        is_same = [card for card in cards if not card.parent] == self._bases
+        if is_same and changes == self._adapter_changes:  # Or we know better than this list.
+            self.set_cards(cards)
+        return is_same

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from hashlib import sha256
 
 from fastapi import FastAPI
 
@@ -26,6 +28,7 @@ from gateway.http.clients import Clients, most_connections
 from gateway.http.guard import Guard
 from gateway.http.limits import HttpLimits
 from gateway.http.routes import (
+    controls,
     conversations,
     generating,
     link,
@@ -44,6 +47,9 @@ from gateway.serving.models import Models, ServedModel
 from gateway.serving.request_log import RequestLog
 from gateway.serving.startup import OwnEngineOptions, run_own_engine, run_upstreams
 from gateway.serving.upstreams import UpstreamOptions
+from gateway.serving.weights.board import Board
+from gateway.serving.weights.keeper import Keeper
+from gateway.serving.weights.operations import Operations
 from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
 
 log = logging.getLogger(__name__)
@@ -56,6 +62,7 @@ class Gateway:
         self._settings = settings
         has_several_keys = settings.has_several_keys
         self.models = Models()
+        self.keepers: dict[Pool, Keeper] = {}
         self.counters = Counters()
         self.admission = Admission(
             self.counters,
@@ -110,6 +117,7 @@ class Gateway:
             conversations.make_router(models, self.conversations),
             stored_responses.make_router(self.conversations.replies, self.background),
             model.make_router(models, self.conversations),
+            controls.make_router(models),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),
             link.make_router(models, self.clients),
@@ -133,16 +141,26 @@ class Gateway:
     def new_pool(self) -> Pool:
         follows_prefixes = self._settings.routing == "prefix"
         max_hold = self._settings.max_hold if follows_prefixes else 0.0
-        return Pool(Scheduler(max_hold, follows_prefixes=follows_prefixes))
+        pool = Pool(Scheduler(max_hold, follows_prefixes=follows_prefixes))
+        self.keepers[pool] = Keeper(pool, is_on=bool(self._settings.admin_key))
+        return pool
 
     async def run_engines(self, vllm_arguments: Sequence[str]) -> None:
         """Bring the model up, and keep its engines in its pool until this is cancelled."""
+        keeper = self.keepers[self.new_pool()]
+        keeping = asyncio.create_task(keeper.run())
+        try:
+            await self._run_engines(keeper, vllm_arguments)
+        finally:
+            keeping.cancel()
+            await asyncio.wait([keeping])
+
+    async def _run_engines(self, keeper: Keeper, vllm_arguments: Sequence[str]) -> None:
         settings = self._settings
-        pool = self.new_pool()
         health = HealthChecks(
-            pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
+            keeper, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
         )
-        prepare = partial(self.prepare_model, pool)
+        prepare = partial(self.prepare_model, health.pool)
         if settings.upstream:
             upstreams = UpstreamOptions(
                 settings.upstream,
@@ -197,4 +215,18 @@ class Gateway:
             max_moves=settings.max_moves,
             stall_timeout=settings.stall_timeout,
         )
-        self.models.add(ServedModel(info, runtime, dialect, salts_by_key=settings.has_several_keys))
+        keeper = self.keepers[pool]
+        keeper.set_model(info, self._make_board(info.names[0]))
+        weights = Operations(keeper, info.root)
+        salts_by_key = settings.has_several_keys
+        self.models.add(ServedModel(info, runtime, dialect, weights, salts_by_key=salts_by_key))
+
+    def _make_board(self, model_name: str) -> Board:
+        """Gateways are replicas of one another if they share a store, a model and an admin key."""
+        settings = self._settings
+        if "://" not in settings.store:
+            return Board()
+        from gateway.serving.weights.redis_board import RedisBoard  # Its library is slow to load.
+
+        name = sha256(f"{settings.admin_key or ''}\n{model_name}".encode()).hexdigest()
+        return RedisBoard(settings.store, name, settings.conversation_timeout)

@@ -12,7 +12,7 @@ from time import monotonic
 from gateway.engines.base import Engine, Failure, Fault
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.timing import fair_timeout
-from gateway.scheduling.pool import Pool
+from gateway.serving.weights.keeper import Keeper
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,11 @@ class _Verdict(enum.Enum):
 
 
 class HealthChecks:
-    """Lets engines into one pool, and ejects those that fail or hang."""
+    """Gives one pool's keeper the engines that answer, and takes back those that fail or hang."""
 
-    def __init__(self, pool: Pool, *, health_timeout: float, stall_timeout: float) -> None:
-        self.pool = pool
+    def __init__(self, keeper: Keeper, *, health_timeout: float, stall_timeout: float) -> None:
+        self.keeper = keeper
+        self.pool = keeper.members.pool
         self.health_timeout = health_timeout
         self._stall_timeout = stall_timeout
 
@@ -44,8 +45,7 @@ class HealthChecks:
         """
         if await self._check(engine, asks_scheduler=True) is not _Verdict.HEALTHY:
             return
-        log.info("Engine %s is in the pool.", engine.name)
-        self.pool.add(engine)
+        await self.keeper.add(engine)
         on_change()
         engine.exited.add_done_callback(lambda _: engine.suspect.set())
         asked = monotonic()
@@ -64,7 +64,7 @@ class HealthChecks:
                 if asks:
                     asked = monotonic()
         finally:
-            self.pool.remove(engine)
+            self.keeper.remove(engine)
             on_change()
 
     async def close_when_idle(self, engine: Engine) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
@@ -15,6 +16,7 @@ from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
 from gateway.generation.planning import Planner, not_served
 from gateway.generation.runtime import Runtime
+from gateway.serving.weights.operations import Operations
 from gateway.threads import run_sized
 
 _CACHE_KEY_ENDS = 256
@@ -28,6 +30,7 @@ class ServedModel:
         info: ModelInfo,
         runtime: Runtime,
         dialect: Dialect | None,
+        weights: Operations,
         *,
         salts_by_key: bool = False,
     ) -> None:
@@ -39,6 +42,7 @@ class ServedModel:
         self.pool = runtime.pool
         self.dispatcher = runtime.dispatcher
         self.dialect = dialect
+        self.weights = weights
         self.planner = Planner(info, self.tokenizer, self.pool, runtime.admission.max_choices)
         self.since = int(time.time())
         self._salts_by_key = salts_by_key
@@ -110,12 +114,20 @@ class Models:
     def add(self, model: ServedModel) -> None:
         self._models.append(model)
 
-    def find(self, name: str | None) -> ServedModel:
+    async def find(self, name: str | None) -> ServedModel:
         """The model that has this name, or an adapter of this name. No name means the default."""
         default = self.default  # With no model yet, the error is that one is loading.
-        if not name:
-            return default
+        if model := self._named(name) if name else default:
+            return model
+        assert name is not None
+        # A trainer or another replica may have loaded it a moment ago.
+        await asyncio.gather(*(e.refresh_adapters() for m in self._models for e in m.pool.ready))
+        if model := self._named(name):
+            return model
+        raise not_served(name, [n for m in self._models for n in (*m.info.names, *m.pool.adapters)])
+
+    def _named(self, name: str) -> ServedModel | None:
         for model in self._models:
             if name in model.info.names or name in model.pool.adapters:
                 return model
-        raise not_served(name, [n for m in self._models for n in (*m.info.names, *m.pool.adapters)])
+        return None

@@ -147,10 +147,14 @@ class Upstreams:
         async with fair_timeout(2 * self._health.health_timeout):
             cards = await _cards_when_ready(server)
             base = next((card for card in cards if card.id == self._base.id), None)
-            if base is None or base.root != self._base.root:
-                theirs = [card.root or card.id for card in cards[:1]]
-                raise UnfitError(f"it serves {theirs}, and the pool {self._info.root!r}.")
-            await self._compare_tokenizers(server)
+            if base is None:
+                theirs = [card.id for card in cards[:1]]
+                raise UnfitError(f"it serves {theirs}, and the pool {self._base.id!r}.")
+            if not await self._compare_tokenizers(server) and base.root != self._base.root:
+                raise UnfitError(
+                    f"it serves {base.root!r}, and the pool {self._info.root!r}, and it has no "
+                    "tokenizer by which to tell that they are one model."
+                )
             engine = (LinkEngine if base.owned_by == "tokenwire" else VllmHttpEngine)(server)
             engine.set_cards(cards)
             try:
@@ -158,27 +162,30 @@ class Upstreams:
             except BaseException:
                 await engine.close()
                 raise
-        engine.context_length = base.max_model_len
+        engine.context_length, engine.root = base.max_model_len, base.root or base.id
         return engine
 
     def _take_shortest_context(self) -> None:
         """Any member must be able to take over any stream."""
-        lengths = filter(None, (engine.context_length for engine in self._health.pool.ready))
+        members = self._health.keeper.members
+        lengths = filter(None, (member.engine.context_length for member in members))
         self._info.context_length = min(lengths, default=self._info.context_length)
 
-    async def _compare_tokenizers(self, server: Server) -> None:
+    async def _compare_tokenizers(self, server: Server) -> bool:
+        """Raises if they differ. False if the server has none."""
         added = "".join(list(self._tokenizer.added_tokens)[-64:])
         for text in filter(None, (*PROBES[0:5:2], added)):
             reply = await server.post("/tokenize", {"prompt": text, "add_special_tokens": False})
             if reply is None:
                 log.warning("%s has no tokenizer to compare ours with.", server.url)
-                return
+                return False
             ours = self._tokenizer.encode(text, add_special_tokens=False)
             if reply.get("tokens") != ours:
                 raise UnfitError(
                     f"its tokenizer does not match ours: {text[:40]!r} gives {reply.get('tokens')} "
                     f"there and {ours} here. Name the right one with --tokenizer or --revision."
                 )
+        return True
 
     async def _follow(self, server: Server, tasks: asyncio.TaskGroup) -> None:
         complaint = ""

@@ -16,6 +16,7 @@ from gateway.engines.vllm.engine import VllmEngine
 from gateway.generation.dispatcher import new_request_id
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
+from gateway.serving.weights.keeper import Keeper
 from harness.servers import MODEL
 
 pytestmark = pytest.mark.vllm
@@ -162,7 +163,9 @@ def test_a_burst_of_short_prompts_lets_the_loop_turn(engine, run, core, monkeypa
 def test_a_paused_core_stays_in_the_pool_and_a_hung_one_leaves_it(engine, run, core):
     async def scenario():
         pool = Pool()
-        health = HealthChecks(pool, health_timeout=5, stall_timeout=STALL_TIMEOUT)
+        health = HealthChecks(
+            Keeper(pool, is_on=False), health_timeout=5, stall_timeout=STALL_TIMEOUT
+        )
         serving = asyncio.create_task(health.serve(engine))
         await until(lambda: pool.ready)
         _, last = submit(engine, [500], max_tokens=100_000)

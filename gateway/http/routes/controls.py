@@ -161,6 +161,6 @@ def make_router(models: Models) -> APIRouter:
 
 
 async def _to_the_end(request: Request, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-    """A request with a body is cancelled when its client leaves, which would leave engines paused."""
+    """A request with a body is cancelled when its client leaves, and engines would stay paused."""
     with WatchConnection(Exchange.of(request), on_disconnect=lambda: None):
         return await work(*arguments)

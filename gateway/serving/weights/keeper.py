@@ -17,6 +17,7 @@ from itertools import count
 
 from gateway.engines.base import Engine
 from gateway.engines.controls import ControlError, ControlRefusedError, PauseMode
+from gateway.engines.model_info import ModelInfo
 from gateway.scheduling.pool import Pool
 from gateway.serving.weights.board import Board, Checkpoint
 from gateway.serving.weights.members import Member, Members, Results, on_each
@@ -51,11 +52,22 @@ class Keeper:
         """The current weights when we last looked."""
         self._order = count()
         self._first_seen = {"default": next(self._order)}
+        self._info: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
+        self._root = ""
+        self._has_record = asyncio.Event()
+        self._has_record.set()
         self._has_news = asyncio.Event()
 
-    def add(self, engine: Engine) -> None:
-        first_root = self.board.wanted.first_root
-        if first_root and engine.root not in ("", first_root):
+    def set_model(self, info: ModelInfo, board: Board) -> None:
+        """Engines then wait until `run` has read the board."""
+        self.board, self._root = board, info.root
+        self._has_record.clear()
+        self._info.set_result(info)
+
+    async def add(self, engine: Engine) -> None:
+        await self._has_record.wait()
+        engine.root = engine.root or self._root
+        if self.board.wanted.first_root not in (None, engine.root):
             engine.first_weights = engine.root
             engine.note_weights(engine.weight_version)
         member = self.members.add(engine)
@@ -68,26 +80,31 @@ class Keeper:
     def remove(self, engine: Engine) -> None:
         self.members.remove(engine)
 
-    async def open(self, board: Board, root: str | None) -> None:
-        """Call this before any engine is added. `root` is the model's folder, if it may change."""
-        self.board = board
-        await board.sync()
-        if root and not board.wanted.serial:
-            await board.change(first_root=root)
-
     async def run(self) -> None:
         """Until this is cancelled."""
+        info, board = await self._info, self.board
         try:
+            await board.sync()
+            # A model that is named by its folder has another name in another folder.
+            if info.names[0] != info.root and not board.wanted.serial:
+                await board.change(first_root=info.root)
+            self._has_record.set()
             while True:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._has_news.wait(), _LOOK_SECONDS)
                 self._has_news.clear()
-                await self.board.sync()
-                if self._is_on and not self._is_settled():
-                    async with self.board.locked():
-                        await self.settle()
+                await self._look()
         finally:
-            await self.board.close()
+            await board.close()
+
+    async def _look(self) -> None:
+        try:
+            await self.board.sync()
+            if self._is_on and not self._is_settled():
+                async with self.board.locked():
+                    await self.settle()
+        except Exception:  # With no keeper, no engine could ever join again.
+            log.exception("Cannot bring the engines to the current weights.")
 
     async def settle(self) -> None:
         """Ask the engines what they have, and act on it. The board must be locked."""

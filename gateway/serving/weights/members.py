@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gateway.engines.base import Engine, Failure, Fault
 from gateway.engines.controls import ControlError, ControlState, PauseMode
@@ -67,7 +67,8 @@ class Member:
         """A control call has no time limit of its own: it ends if the engine fails its checks."""
         task = asyncio.ensure_future(work)
         try:
-            await asyncio.wait([task, self._gone], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, self._gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 raise ControlError("The engine failed its health check.")
             return task.result()
@@ -75,8 +76,12 @@ class Member:
             task.cancel()
 
     async def ask_state(self) -> ControlState:
-        state = await self.call(self.engine.controls.state())
-        return state._replace(weight_version=self.engine.version_named(state.weight_version))
+        engine, notes = self.engine, self.engine.notes
+        state = await self.call(engine.controls.state())
+        if engine.notes == notes:
+            engine.note_weights(state.weight_version)
+            engine.note_pause(state.is_paused or state.is_sleeping)
+        return state._replace(weight_version=engine.version_named(state.weight_version))
 
     async def load(self, checkpoint: Checkpoint, mode: PauseMode, *, keeps_pause: bool) -> None:
         """Pause, load and resume. With `keeps_pause`, a pause that it was in already goes on."""

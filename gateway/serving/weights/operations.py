@@ -6,7 +6,13 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gateway.engines.controls import Controls, ControlRefusedError, ControlState, PauseMode, TransferCall
+from gateway.engines.controls import (
+    ControlRefusedError,
+    Controls,
+    ControlState,
+    PauseMode,
+    TransferCall,
+)
 from gateway.errors import ApiError, BadRequestError, no_engine
 from gateway.serving.weights.board import Checkpoint
 from gateway.serving.weights.keeper import Keeper
@@ -34,7 +40,7 @@ class Operations:
     async def load_weights(self, path: str, version: str, mode: PauseMode) -> dict[str, str | None]:
         """For each engine, why it failed, or None. At least one has the new weights."""
         if version == "default" and path != self._root:
-            message = "'default' names the weights that an engine starts with. Give another version."
+            message = "'default' names the weights that engines start with. Give another name."
             raise BadRequestError(message, "version")
         keeper = self._keeper
         async with keeper.board.locked(needs_store=True):
@@ -43,9 +49,7 @@ class Operations:
         if not results.done:
             raise _error("No engine loaded the weights", results)
         log.info("%d engines have the weights %r.", len(results.done), version)
-        outcomes: dict[str, str | None] = dict.fromkeys(
-            self._members.pool.expected, _SILENT
-        )
+        outcomes: dict[str, str | None] = dict.fromkeys(self._members.pool.expected, _SILENT)
         outcomes.update((member.name, None) for member in results.done)
         outcomes.update((member.name, str(error)) for member, error in results.failed.items())
         return outcomes

@@ -23,6 +23,7 @@ from gateway.scheduling.pool import Pool
 from gateway.server.assembly import Gateway
 from gateway.serving.health import HealthChecks
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
+from gateway.serving.weights.keeper import Keeper
 from gateway.settings import Settings
 from harness.scripted import chain, chained, held
 from harness.servers import eventually
@@ -257,7 +258,9 @@ async def following(url, **options):
     settings = Settings(upstream=url, **options)
     pool = Pool()
     health = HealthChecks(
-        pool, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
+        Keeper(pool, is_on=False),
+        health_timeout=settings.health_timeout,
+        stall_timeout=settings.stall_timeout,
     )
     upstreams = Upstreams(UpstreamOptions(settings.upstream), health)
     await upstreams.discover()

@@ -7,6 +7,7 @@ from detok import Tokenizer
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
+from gateway.serving.weights.keeper import Keeper
 from harness.scripted import ScriptedVllm
 from harness.servers import eventually, free_port, tokenwire
 from tests.support.sse import generate, refusal
@@ -104,7 +105,7 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
     async def scenario():
         nonlocal answer
         pool = Pool()
-        health = HealthChecks(pool, health_timeout=5, stall_timeout=30)
+        health = HealthChecks(Keeper(pool, is_on=False), health_timeout=5, stall_timeout=30)
         upstreams = Upstreams(UpstreamOptions([f"dns+http://engines.test:{port}"]), health)
         answer = ["127.0.0.2"]
         await upstreams.discover()
