@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from schemas.base import Schema, only
 
@@ -26,7 +26,7 @@ class WeightsRequest(Schema):
 
     path: Path
     """A folder that each engine can read."""
-    version: Name | Annotated[int, Field(ge=0, lt=2**63)]
+    version: Annotated[Name, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
     """Its name in `weight_versions`. A number, such as a step, becomes its digits."""
     mode: Literal["keep", "wait"] = "keep"
     """Streams in flight go on under the new weights, or finish first."""

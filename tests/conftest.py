@@ -16,7 +16,7 @@ from harness.scripted import ScriptedVllm
 from harness.servers import MODEL, PATIENT, allow_forking, eventually, tokenwire
 from tests.support.toy import make_toy_model
 
-pytest.register_assert_rewrite("tests.support.contract")
+pytest.register_assert_rewrite("tests.support.contract", "tests.gateway.weights.fleet")
 settings.register_profile(
     "seeded",
     derandomize=True,

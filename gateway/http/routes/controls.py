@@ -47,7 +47,7 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/weights", response_model=wire.WeightsReply)
     async def load_weights(request: Request, body: wire.WeightsRequest) -> dict[str, Any]:
         """Load a checkpoint on every engine of the model, and answer when all serve it."""
-        weights, version = (await models.find(body.model)).weights, str(body.version)
+        weights, version = (await models.find(body.model)).weights, body.version
         errors = await _to_the_end(request, weights.load_weights, body.path, version, body.mode)
         return {
             "version": version,

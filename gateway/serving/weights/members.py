@@ -155,7 +155,7 @@ class Members:
         self._members: dict[Engine, Member] = {}
 
     def __iter__(self) -> Iterator[Member]:
-        return iter(list(self._members.values()))
+        return iter(sorted(self._members.values(), key=lambda member: member.name))
 
     @property
     def serving(self) -> list[Member]:
