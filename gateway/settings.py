@@ -172,6 +172,9 @@ class Settings(LoadSettings):
     conversation_bytes: PositiveInt = 1 << 30
     """Bytes of conversations kept in memory. In any store one may use a sixteenth, and one of
     several keys a third (of maxmemory, if Redis tells it)."""
+    conversation_namespace: str | None = None
+    """The model path under which a Redis holds this model's conversations, where that cannot be
+    told: after a change of the served name, or if an earlier release used several paths."""
 
     @property
     def origins(self) -> list[str]:

@@ -6,31 +6,34 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from msgspec import structs
+from msgspec import msgpack, structs
 
 from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
 from gateway.chat.messages import ChatInput, Message, Text
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations
-from gateway.conversations.opening import ALREADY_ANSWERED, OpenTurn, open_turn
+from gateway.conversations.namespaces import StoredModel
+from gateway.conversations.open_turn import OpenTurn
+from gateway.conversations.opening import Place
+from gateway.conversations.reasons import ALREADY_ANSWERED
 from gateway.conversations.recorder import SampledReply
-from gateway.conversations.replies import Earlier, records_of
+from gateway.conversations.replies import Earlier, of_namespace
 from gateway.conversations.reply_fields import (
     CARRIED,
     MESSAGES,
     MODEL,
     RECORD,
+    SAMPLE,
     document_field,
     pack_messages,
 )
 from gateway.conversations.reply_stores import Fields
 from gateway.conversations.stores import Seen
 from gateway.conversations.turns import Tree, turn_of
-from gateway.errors import BadRequestError
+from gateway.errors import BadRequestError, UnavailableError
 from gateway.threads import run_sized
 
-_NOT_THE_LAST = "the previous reply was truncated, or had another model, instructions or tools"
 _SAMPLE = [Message("system", (Text("a"),)), Message("user", (Text("b"),))]
 
 
@@ -41,25 +44,37 @@ class Chain:
     """
 
     def __init__(
-        self, conversations: Conversations, caller: Caller, model_root: str, earlier: Earlier
+        self, conversations: Conversations, caller: Caller, model: StoredModel, earlier: Earlier
     ) -> None:
         self.has_store = conversations.is_on
         self.has_earlier = bool(earlier.last_id)
         self._conversations = conversations
         self._caller = caller
-        self._model_root = model_root
+        self._model = model
         self._earlier = earlier
-        self._records = records_of(earlier.replies, model_root)
 
     async def open_turn(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> OpenTurn:
-        records = self._records
+        replies = self._earlier.replies
+        own = {}
+        if replies:
+            namespace = await self._conversations.store.namespaces.of(self._model)
+            own = of_namespace(dict(enumerate(replies)), namespace)
+        records = [fields[RECORD] for fields in own.values()]
+
+        def open_in_tree() -> OpenTurn:
+            return Place(Tree(records), chat, adapter, _top_of(chat, dialect)).open(dialect)
+
         size = self._caller.work_size + Seen.of(records).work_size
-        turn = await run_sized(
-            size, lambda: open_turn(Tree(records), dialect, chat, adapter, _top_of(chat, dialect))
-        )
-        if self.has_earlier and not turn.branched_because:
-            if turn.parent is None or turn.parent != self._last_turn_id():
-                turn.branched_because = _NOT_THE_LAST
+        turn = await run_sized(size, open_in_tree)
+        if not replies:
+            return turn
+        if MODEL not in replies[-1]:
+            turn.branched_because = "the prompt of the previous reply was truncated"
+        elif len(replies) - 1 not in own:
+            turn.branched_because = "the previous reply is another model's"
+        elif not turn.branched_because:
+            if turn.parent != turn_of(records[-1]).id:
+                turn.branched_because = "the previous reply had other instructions or tools"
             elif self._earlier.is_followed:
                 turn.branched_because = ALREADY_ANSWERED
         return turn
@@ -95,11 +110,12 @@ class Chain:
         if carried:
             fields[CARRIED] = carried
         if is_exact:
-            if turn.parent is not None and turn.parent not in Tree(self._records).turns:
+            if turn.parent is not None and not self._has_turn(turn.parent):
                 # It extends a turn of a named conversation, which may go before this reply does.
-                turn = replace(turn, parent=None, inherited=0)
-            (fields[RECORD],) = turn.records([reply])
-            fields[MODEL] = self._model_root.encode()
+                turn = replace(turn, parent=None, inherited=0, inherits_experts=False, steps=b"")
+            sample = turn.sample(reply, 0)
+            fields[RECORD] = turn.record(reply, 0, sample, holds_sample=False)
+            fields[SAMPLE] = msgpack.encode(sample)
         return fields
 
     async def keep(
@@ -112,14 +128,20 @@ class Chain:
         """Whether the reply is stored. `turn` is from `turn_fields`, or empty while unfinished."""
         fields = {document_field(name): data for name, data in documents.items()} | dict(turn)
         owner, parent = self._caller.owner, self._earlier.last_id
-        return self.has_store and await self._conversations.replies.keep(
-            owner, reply_id, parent, fields, referable
-        )
+        store, replies = self._conversations.store, self._conversations.replies
+        if not self.has_store:
+            return False
+        if RECORD in fields:
+            try:
+                fields[MODEL] = (await store.namespaces.of(self._model)).encode()
+            except UnavailableError:
+                replies.outcomes["failed"] += 1
+                return False
+        return await replies.keep(owner, reply_id, parent, fields, referable)
 
-    def _last_turn_id(self) -> str | None:
-        """That of the reply which the request names, if it has ids for this model."""
-        records = records_of(self._earlier.replies[-1:], self._model_root)
-        return turn_of(records[0]).id if records else None
+    def _has_turn(self, turn_id: str) -> bool:
+        records = (fields[RECORD] for fields in self._earlier.replies if RECORD in fields)
+        return turn_id in Tree(records).turns
 
 
 def _top_of(chat: ChatInput, dialect: Dialect) -> ChatInput:

@@ -1,21 +1,30 @@
-"""One conversation as a request uses it: to take a turn, to export it or to delete it."""
+"""One conversation as a request uses it: to take a turn, or to export, annotate or delete it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import msgspec
 
 from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
 from gateway.chat.messages import ChatInput
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations, tree_of
-from gateway.conversations.opening import OpenTurn, open_turn
+from gateway.conversations.namespaces import StoredModel
+from gateway.conversations.open_turn import OpenTurn
+from gateway.conversations.opening import Place
 from gateway.conversations.recorder import Recorder
-from gateway.conversations.replies import records_of
-from gateway.conversations.stores import Seen
-from gateway.conversations.turns import Tree
+from gateway.conversations.replies import of_namespace
+from gateway.conversations.reply_fields import NOTES, RECORD, SAMPLE
+from gateway.conversations.reply_stores import Fields
+from gateway.conversations.sample_tree import SampleTree
+from gateway.conversations.samples import Metadata
+from gateway.conversations.stores import Seen, name_of
+from gateway.conversations.turns import Tree, make_note, turn_of
 from gateway.errors import ApiError, BadRequestError
 from gateway.threads import run_sized
 
@@ -23,71 +32,136 @@ from gateway.threads import run_sized
 class Conversation:
     """One conversation, as one request sees it.
 
-    It belongs to its caller's key, and to one model, as its ids mean nothing to another.
+    It belongs to one API key, and to one model, as its ids mean nothing to another.
     """
 
     def __init__(
-        self, conversations: Conversations, caller: Caller, model_root: str, conversation_id: str
+        self,
+        conversations: Conversations,
+        caller: Caller,
+        model: StoredModel,
+        conversation_id: str,
+        owner: str | None = None,
     ) -> None:
-        if not conversations.is_on:
-            message = "This server keeps no conversations. Its operator can give it a --store."
-            raise ApiError(404, "conversations_off", message)
+        """Only an admin's request may have another `owner` than its caller."""
+        conversations.check_on()
         if not re.fullmatch(r"[^\x00-\x1f]{1,256}", conversation_id):
             message = "A conversation's id has 1 to 256 characters, and no control character."
             raise BadRequestError(message, "conversation_id")
-        self.name = f"{caller.owner}:{model_root}:{conversation_id}"
+        self.id = conversation_id
+        self.owner = caller.owner if owner is None else owner
+        self.name = ""
+        """In the store. It is known once the conversation has been used."""
         self.conversations = conversations
         self.caller = caller
-        self._id = conversation_id
-        self._model_root = model_root
+        self._model = model
 
     async def open_turn(
         self, dialect: Dialect, chat: ChatInput, adapter: str | None, choices: int
     ) -> RecordedTurn:
-        with self.caller.holding() as hold:  # Not through the generation, which needs no tree.
-            turn, seen = await self.conversations.open(
-                self.name,
-                hold,
-                self.caller.work_size,
-                lambda tree: open_turn(tree, dialect, chat, adapter),
-            )
+        """Refuses the turn now if its prompt alone could not be stored."""
+        turn, seen = await self._open(dialect, chat, adapter, needs_room=True)
+        new_ids = len(turn.prompt.ids) - turn.inherited
+        self.conversations.limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)
         return RecordedTurn(self, turn, seen, choices)
 
     async def next_prompt(self, dialect: Dialect, chat: ChatInput, adapter: str | None) -> Prompt:
         """The prompt that `open_turn` would give, whether or not the store has room for it."""
-        with self.caller.holding() as hold:
-            async with self.conversations.reading(self.name, hold) as (tree, seen):
-                size = self.caller.work_size + seen.work_size
-                turn = await run_sized(size, lambda: open_turn(tree, dialect, chat, adapter))
+        turn, _ = await self._open(dialect, chat, adapter, needs_room=False)
         return turn.prompt
 
     @asynccontextmanager
-    async def reading(self) -> AsyncIterator[tuple[Tree, Seen]]:
-        """If no conversation has this id, the branches through the stored reply that has it."""
-        conversations = self.conversations
+    async def reading(
+        self, *, as_replies: bool = False
+    ) -> AsyncIterator[tuple[SampleTree, Seen | None]]:
+        """If no conversation has this id, the branches through the stored reply that has it.
+
+        Those have no `Seen`.
+        """
+        conversations, namespace = self.conversations, await self._find()
         with self.caller.holding() as hold:
-            async with conversations.reading(self.name, hold) as (tree, seen):
-                if tree.turns:
-                    yield tree, seen
-                    return
-            replies = await conversations.replies.through(self.caller.owner, self._id, hold)
-            async with tree_of(records_of(replies, self._model_root), hold) as (tree, seen):
+            if not as_replies:
+                async with conversations.reading(self.name, hold) as (tree, seen):
+                    if tree.turns:
+                        yield await run_sized(seen.work_size, lambda: SampleTree(tree)), seen
+                        return
+            found = await conversations.replies.through(self.owner, self.id, hold)
+            replies = of_namespace(found, namespace)
+            async with tree_of([fields[RECORD] for fields in replies.values()], hold) as tree:
                 if not tree.turns:
-                    raise _not_found()
-                yield tree, seen
+                    raise not_found()
+                yield await run_sized(64 * len(replies), lambda: _samples_of(tree, replies)), None
+
+    async def exists(self) -> bool:
+        """As a conversation, or as a stored reply."""
+        await self._find()
+        store, replies = self.conversations.store, self.conversations.replies
+        return await store.renew(self.name) or bool(await replies.use(self.owner, self.id))
+
+    async def annotate(self, turn: str | None, metadata: dict[str, Any]) -> Metadata:
+        """Merge `metadata` into the conversation's or a turn's, and give the result."""
+        async with self.reading() as (samples, seen):
+            size = self.caller.work_size + 8 * len(samples.samples)
+            note, merged = await run_sized(size, lambda: samples.new_note(turn, metadata))
+            # A turn's note lies with its own reply, so that every branch through it finds it.
+            holder = samples.samples[note.turns[0]].response_id if note.turns else self.id
+        data = msgspec.json.encode(note)
+        if seen is not None:
+            await self.conversations.store.append(self.name, [make_note(data)], seen, extends=True)
+        elif not await self.conversations.replies.annotate(self.owner, holder or self.id, data):
+            raise not_found()
+        return merged
 
     async def keep_alive(self) -> None:
         """Until this is cancelled, the conversation does not expire."""
-
-        async def read() -> None:
-            with self.caller.holding() as hold:
-                await self.conversations.store.read(self.name, hold)
-
-        await self.conversations.keep_using(read)
+        await self.conversations.keep_using(lambda: self.conversations.store.renew(self.name))
 
     async def delete(self) -> None:
-        if not await self.conversations.store.delete(self.name):
-            raise _not_found()
+        """If no conversation has this id, the stored reply that has it and all that follow it."""
+        namespace, conversations = await self._find(), self.conversations
+        if not await conversations.store.delete(self.name):
+            with self.caller.holding() as hold:
+                if not await conversations.replies.delete_from(
+                    self.owner, self.id, namespace, hold
+                ):
+                    raise not_found()
+
+    async def _find(self) -> str:
+        namespace = await self.conversations.store.namespaces.of(self._model)
+        self.name = name_of(self.owner, namespace, self.id)
+        return namespace
+
+    async def _open(
+        self, dialect: Dialect, chat: ChatInput, adapter: str | None, *, needs_room: bool
+    ) -> tuple[OpenTurn, Seen]:
+        """Reads the heads of all records, and then the ids of the one branch that is extended."""
+        await self._find()
+        conversations, store = self.conversations, self.conversations.store
+        with self.caller.holding() as hold:  # Not through the generation, which needs no tree.
+            async with conversations.reading_heads(self.name, hold) as (tree, seen):
+                if needs_room and not tree.turns:
+                    await store.check_room(self.name)
+                size = self.caller.work_size + 8 * seen.count
+                place = await run_sized(size, lambda: Place(tree, chat, adapter))
+                records: Sequence[bytes] = ()
+                if place.parent is not None:
+                    places = tree.places_to(place.parent)
+                    records = await store.read_ids(self.name, places, seen, hold)
+                    tree.fill_in(places, records)
+                size += sum(map(len, records)) // 64
+                return await run_sized(size, lambda: place.open(dialect)), seen
+
+
+def _samples_of(tree: Tree, replies: dict[str, Fields]) -> SampleTree:
+    samples, notes, reply_ids = {}, [], {}
+    for reply_id, fields in replies.items():
+        turn_id = turn_of(fields[RECORD]).id
+        samples[turn_id], reply_ids[turn_id] = fields.get(SAMPLE, b""), reply_id
+        notes += fields.get(NOTES, b"").splitlines()
+    found = SampleTree(tree, samples, notes)
+    for turn_id, sample in found.samples.items():  # Also for those stored with no sample.
+        sample.response_id = reply_ids[turn_id]
+    return found
 
 
 class RecordedTurn:
@@ -117,7 +191,7 @@ class RecordedTurn:
 
     async def commit(self) -> None:
         conversation, turn = self._conversation, self.turn
-        size = len(turn.prompt.ids) // 16 + self.recorder.count_ids() + 64 * self._choices
+        size = len(turn.prompt.ids) // 16 + self.recorder.work_size() + 64 * self._choices
         records = await run_sized(size, lambda: turn.records(self.recorder.replies()))
         await conversation.conversations.commit(
             conversation.name, turn, self._seen, records, conversation.caller.check_connected
@@ -125,5 +199,5 @@ class RecordedTurn:
         self._is_stored = True
 
 
-def _not_found() -> ApiError:
-    return ApiError(404, "conversation_not_found", "There is no such conversation, or it expired.")
+def not_found() -> ApiError:
+    return ApiError(404, "conversationnot_found", "There is no such conversation, or it expired.")

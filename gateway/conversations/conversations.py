@@ -16,7 +16,7 @@ from time import monotonic
 
 from gateway.caller import Hold
 from gateway.conversations.memory_store import MemoryStore
-from gateway.conversations.opening import OpenTurn
+from gateway.conversations.open_turn import OpenTurn
 from gateway.conversations.replies import Replies
 from gateway.conversations.stores import Seen, Store, StoreDownError, StoreLimits
 from gateway.conversations.turns import Tree, make_withdrawal
@@ -34,12 +34,12 @@ _CLOSING_SECONDS = 3
 class Conversations:
     """All conversations of one gateway: their store, and the turns that are under way."""
 
-    def __init__(self, address: str, limits: StoreLimits) -> None:
-        """`address` is `--store`."""
+    def __init__(self, address: str, limits: StoreLimits, namespace: str | None = None) -> None:
+        """`address` is `--store`, and `namespace` is `--conversation-namespace`."""
         self.is_on = address != "none"
-        self._limits = limits
+        self.limits = limits
         reply_outcomes = Counter[str]()
-        self.store = _make_store(address, limits, reply_outcomes)
+        self.store = _make_store(address, limits, reply_outcomes, namespace)
         self.replies = Replies(self.store.replies, reply_outcomes)
         self._answering: Counter[tuple[str, str | None]] = Counter()
         """The turns that requests in this process are going on from."""
@@ -47,23 +47,23 @@ class Conversations:
         """For each conversation, the requests whose withdrawal the store has yet to take."""
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def check_on(self) -> None:
+        if not self.is_on:
+            message = "This server keeps no conversations. Its operator can give it a --store."
+            raise ApiError(404, "conversations_off", message)
+
     @asynccontextmanager
     async def reading(self, name: str, hold: Hold) -> AsyncIterator[tuple[Tree, Seen]]:
         withdrawn = tuple(self._withdrawing.get(name, ()))
-        async with tree_of(await self.store.read(name, hold), hold, withdrawn) as found:
-            yield found
+        async with tree_of(await self.store.read(name, hold), hold, withdrawn) as tree:
+            yield tree, Seen.of(tree.records)
 
-    async def open(
-        self, name: str, hold: Hold, work_size: int, place: Callable[[Tree], OpenTurn]
-    ) -> tuple[OpenTurn, Seen]:
-        """Find a turn's place, and refuse it now if its prompt alone could not be stored."""
-        async with self.reading(name, hold) as (tree, seen):
-            if not tree.turns:
-                await self.store.check_room(name)
-            turn = await run_sized(work_size + seen.work_size, lambda: place(tree))
-        new_ids = len(turn.prompt.ids) - turn.inherited
-        self._limits.check_conversation(seen.count + 1, seen.size + 4 * new_ids)
-        return turn, seen
+    @asynccontextmanager
+    async def reading_heads(self, name: str, hold: Hold) -> AsyncIterator[tuple[Tree, Seen]]:
+        withdrawn = tuple(self._withdrawing.get(name, ()))
+        heads, seen = await self.store.read_heads(name, hold)
+        async with tree_of(heads, hold, withdrawn) as tree:
+            yield tree, seen
 
     @contextmanager
     def answering(self, name: str, turn: OpenTurn, choices: int) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Conversations:
     async def keep_using(self, use: Callable[[], Awaitable[object]]) -> None:
         """Until this is cancelled, so that what `use` reads from the store does not expire."""
         while True:
-            await asyncio.sleep(self._limits.lifetime / 4)
+            await asyncio.sleep(self.limits.lifetime / 4)
             with suppress(ApiError):
                 await use()
 
@@ -96,7 +96,7 @@ class Conversations:
     ) -> None:
         """If this raises, the turn does not count. `check_client` raises if the client has left."""
         check_client()
-        self._limits.check_conversation(
+        self.limits.check_conversation(
             seen.count + len(records), seen.size + sum(map(len, records))
         )
         try:
@@ -127,7 +127,7 @@ class Conversations:
         task.add_done_callback(self._tasks.discard)
 
     async def _send_withdrawal(self, name: str, request: str) -> None:
-        record, give_up = make_withdrawal(request), monotonic() + self._limits.lifetime
+        record, give_up = make_withdrawal(request), monotonic() + self.limits.lifetime
         is_taken = False
         try:
             while not is_taken and monotonic() < give_up:
@@ -147,7 +147,7 @@ class Conversations:
 @asynccontextmanager
 async def tree_of(
     records: Sequence[bytes], hold: Hold, withdrawn: Collection[str] = ()
-) -> AsyncIterator[tuple[Tree, Seen]]:
+) -> AsyncIterator[Tree]:
     """The tree's memory is freed on leaving, even if an error's traceback still names it."""
 
     def while_wanted() -> Iterator[bytes]:
@@ -157,20 +157,20 @@ async def tree_of(
 
     try:
         hold(len(records) * _TURN_BYTES)
-        tree, seen = await run_sized(
-            len(records) * 16, lambda: (Tree(while_wanted(), withdrawn), Seen.of(records))
-        )
+        tree = await run_sized(len(records) * 16, lambda: Tree(while_wanted(), withdrawn))
     finally:
         records = ()
     try:
-        yield tree, seen
+        yield tree
     finally:
         tree.clear()
 
 
-def _make_store(address: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> Store:
+def _make_store(
+    address: str, limits: StoreLimits, reply_outcomes: Counter[str], namespace: str | None
+) -> Store:
     if "://" not in address:
         return MemoryStore(limits, reply_outcomes)
     from gateway.conversations.redis_store import RedisStore  # Its library is slow to load.
 
-    return RedisStore(address, limits, reply_outcomes)
+    return RedisStore(address, limits, reply_outcomes, namespace)

@@ -15,13 +15,23 @@ from gateway.chat.messages import ChatInput, MalformedJson, Message, ToolCall
 
 MARK_BYTES = 8
 NO_MARK = bytes(MARK_BYTES)
+TOP_PARTS = ("tools", "chat_template_kwargs", "reasoning_effort", "adapter")
 
 
 def first_key(chat: ChatInput, adapter: str | None) -> bytes:
     """The digest of what a template writes once, at the top. A change to it starts a new tree."""
-    tools = [tool.definition for tool in chat.tools]
-    variables = chat.template_variables
-    return _digest(b"", _canonical([tools, variables, chat.reasoning_effort, adapter]))
+    return _digest(b"", _canonical(_top_parts(chat, adapter)))
+
+
+def top_marks(chat: ChatInput, adapter: str | None) -> bytes:
+    """A digest for each of `TOP_PARTS`, which tells which of them made a `first_key` differ."""
+    parts = _top_parts(chat, adapter)
+    return b"".join(_digest(b"", _canonical(part))[:MARK_BYTES] for part in parts)
+
+
+def stop_mark(stop: str) -> tuple[int, bytes]:
+    """A stop string's length and digest."""
+    return len(stop), _digest(b"", stop)[:MARK_BYTES]
 
 
 def keys_of(key: bytes, messages: Iterable[Message]) -> list[bytes]:
@@ -67,6 +77,11 @@ def marks_of(messages: Iterable[Message]) -> list[bytes]:
             mark = _digest(b"", places.get(call_id, "no call"))
         marks.append(mark[:MARK_BYTES] or NO_MARK)
     return marks
+
+
+def _top_parts(chat: ChatInput, adapter: str | None) -> list[Any]:
+    tools = [tool.definition for tool in chat.tools]
+    return [tools, chat.template_variables, chat.reasoning_effort, adapter]
 
 
 def _what_is_called(call: ToolCall) -> tuple[Any, ...]:

@@ -2,23 +2,29 @@
 
 A turn matches if its key is that of some first messages, and if nothing on the way to it
 contradicts them: no reasoning was edited, and each tool result answers the call that it did then.
+Its reply may also have come back with an `Addition`.
 It takes one pass over the turns, however many of them say the same.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
-from gateway.chat.messages import Message
+from gateway.chat.messages import Message, Text
+from gateway.conversations.additions import Addition
 from gateway.conversations.digests import (
     MARK_BYTES,
     NO_MARK,
     details_of,
     keys_of,
     marks_of,
+    stop_mark,
     thought_of,
 )
 from gateway.conversations.turns import Tree, Turn
+
+_SPACE = re.compile(r"\s*")
 
 
 class Matches:
@@ -28,8 +34,11 @@ class Matches:
         self.keys = keys_of(first_key, messages)
         self.marks = marks_of(messages)
         self._tree = tree
-        self._messages = messages
-        self._counts = {key: count for count, key in enumerate(self.keys)}
+        self.messages = messages
+        self.counts = {key: count for count, key in enumerate(self.keys)}
+        self.additions: dict[str, Addition] = {}
+        """By the id of each matching turn that has one."""
+        self._texts: dict[int, str] = {}
         self._details: dict[int, tuple[bytes, set[bytes]]] = {}
         self._by_count: dict[int, list[Turn]] = defaultdict(list)
         """The matching turns, by the number of messages up to and including their reply."""
@@ -46,11 +55,15 @@ class Matches:
         count = max((count for count in self._by_count if count <= most), default=0)
         return (self._likeliest(self._by_count[count]), count) if count else None
 
+    def steps(self, start: int, end: int) -> bytes:
+        """A short key for each of these messages, which later tells the first that differs."""
+        return b"".join(key[:MARK_BYTES] for key in self.keys[start + 1 : end + 1])
+
     def cut_reply(self) -> Turn | None:
         """The turn whose reply is the last message, if `max_tokens` ended it."""
-        last = self._messages[-1]
-        same = self._by_count.get(len(self._messages), ())
-        cut = [turn for turn in same if turn.finish_reason == "length"]
+        last = self.messages[-1]
+        same = self._by_count.get(len(self.messages), ())
+        cut = [t for t in same if t.finish_reason == "length" and t.id not in self.additions]
         if not last.text.strip():  # It was cut while thinking, so that is all it says.
             thought = details_of(last)
             cut = [turn for turn in cut if thought and turn.details == thought]
@@ -59,25 +72,46 @@ class Matches:
     def _compare(self) -> None:
         before_reply: dict[str, int] = {}  # As `_evidence`, but without the turn's own reply.
         for turn in self._tree.turns.values():
-            count = self._counts.get(turn.key)
+            count = self.counts.get(turn.key)
             evidence: int | None = 0
             if turn.parent is not None:
                 # More of a cut reply stands for all of it, so the parent's part is not compared.
-                goes_on = self._counts.get(self._tree.turns[turn.parent].key) in (None, count)
+                goes_on = self.counts.get(self._tree.turns[turn.parent].key) in (None, count)
                 evidence = (before_reply if goes_on else self._evidence).get(turn.parent)
             if evidence is None or not self._has_same_marks(turn):
                 continue
             before_reply[turn.id] = evidence
-            if count:
+            if count := count or self._count_with_addition(turn):
                 thought, details = self._details_at(count - 1)
                 if not thought or thought in turn.details:
                     self._evidence[turn.id] = evidence + len(details.intersection(turn.details))
                     self._by_count[count].append(turn)
 
+    def _count_with_addition(self, turn: Turn) -> int:
+        """The messages up to its reply, if that came back with a stop string after it. Else 0."""
+        index = self.counts.get(turn.asked) if turn.stops else None
+        if index is None or index == len(self.messages):
+            return 0
+        if index not in self._texts:
+            reply = self.messages[index]
+            is_plain = reply.role == "assistant" and not reply.tool_calls
+            self._texts[index] = reply.text.strip() if is_plain else ""
+        text, end = self._texts[index], turn.text_length
+        if not (space := _SPACE.match(text, end)) or end >= len(text):
+            return 0
+        for length, digest in turn.stops:
+            stop = text[space.end() : space.end() + length]
+            if stop_mark(stop) == (length, digest):
+                if keys_of(turn.asked, [Message("assistant", (Text(text[:end]),))])[-1] != turn.key:
+                    return 0
+                self.additions[turn.id] = Addition(space[0], stop, text, space.end() + length)
+                return index + 1
+        return 0
+
     def _has_same_marks(self, turn: Turn) -> bool:
         if not turn.marks:
             return True
-        if (end := self._counts.get(turn.asked)) is None:
+        if (end := self.counts.get(turn.asked)) is None:
             return False
         sent = self.marks[end - len(turn.marks) // MARK_BYTES : end]
         return all(
@@ -87,7 +121,7 @@ class Matches:
 
     def _details_at(self, index: int) -> tuple[bytes, set[bytes]]:
         if index not in self._details:
-            reply = self._messages[index]
+            reply = self.messages[index]
             self._details[index] = (thought_of(reply), set(details_of(reply)))
         return self._details[index]
 
@@ -110,9 +144,9 @@ class Matches:
                 if turn.asked == self.keys[-1]:
                     retried.add(turn.parent)
 
-        def likelihood(turn: Turn) -> tuple[int, int, bool, bool]:
+        def likelihood(turn: Turn) -> tuple[bool, int, int, bool, bool]:
             is_unanswered = turn.id not in tree.parents
-            evidence = self._evidence[turn.id]
-            return evidence, last_used[turn.request], turn.id in retried, is_unanswered
+            is_whole, evidence = turn.id not in self.additions, self._evidence[turn.id]
+            return is_whole, evidence, last_used[turn.request], turn.id in retried, is_unanswered
 
         return max(candidates, key=likelihood)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from itertools import islice
 from time import monotonic
 
 import msgspec
 
 from gateway.caller import Hold
-from gateway.conversations.reply_stores import DELETED, MAX_CHAIN, Fields, cost_of
+from gateway.conversations.reply_fields import MODEL
+from gateway.conversations.reply_stores import (
+    DELETED,
+    LISTED_AT_ONCE,
+    MAX_CHAIN,
+    Fields,
+    cost_of,
+    field_too_large,
+)
 from gateway.pacing import take_turn
 
 
@@ -38,6 +46,11 @@ class _Account:
         while reply_id and reply_id not in known:
             yield reply_id
             reply_id = self.replies[reply_id].parent
+
+    def is_first(self, reply_id: str, namespace: bytes) -> bool:
+        if not self.is_live(reply_id) or self.replies[reply_id].fields.get(MODEL) != namespace:
+            return False
+        return not any(map(self.is_live, self.back_from(self.replies[reply_id].parent)))
 
     def set(self, reply_id: str, parent: str, fields: Fields) -> None:
         reply = self.replies.setdefault(reply_id, _Reply(parent, {}, 0))
@@ -122,6 +135,25 @@ class MemoryReplies:
         for parent in found:  # It grows meanwhile.
             found += islice(children.get(parent, ()), most + 1 - len(found))
         return found[1:]
+
+    async def add_to(self, owner: str, reply_id: str, name: str, data: bytes, most: int) -> bool:
+        account = await self._account(owner)
+        if (reply := account.replies.get(reply_id)) is None:
+            return False
+        if len(value := reply.fields.get(name, b"") + data) > most:
+            raise field_too_large(name, most)
+        account.set(reply_id, reply.parent, {**reply.fields, name: value})
+        await self.trim()
+        return reply_id in account.replies
+
+    async def firsts(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        wanted = namespace.encode()
+        for owner in [*self._accounts]:
+            account = await self._account(owner)
+            all_ids = [*dict.keys(account.replies)]  # An OrderedDict's own iterator is far slower.
+            for start in range(0, len(all_ids), LISTED_AT_ONCE):
+                ids = (i for i in all_ids[start : start + LISTED_AT_ONCE] if i.startswith(prefix))
+                yield [(each, owner) for each in ids if account.is_first(each, wanted)]
 
     async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
         account = await self._account(owner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from time import monotonic
 
 import msgspec
@@ -11,7 +11,8 @@ import msgspec
 from gateway.caller import Hold
 from gateway.conversations.leases import Leases
 from gateway.conversations.memory_replies import MemoryReplies
-from gateway.conversations.reply_stores import room_for_replies
+from gateway.conversations.namespaces import Namespaces
+from gateway.conversations.reply_stores import LISTED_AT_ONCE, room_for_replies
 from gateway.conversations.stores import (
     OVERHEAD,
     ROOM_FOR_NEW,
@@ -19,6 +20,7 @@ from gateway.conversations.stores import (
     StoreLimits,
     fixed_cost,
     gone,
+    matching,
     owner_of,
     share_full,
     start_of,
@@ -35,12 +37,17 @@ class _RecordList(msgspec.Struct, gc=False):
     cost: int = 0
     used: float = 0.0
 
+    def still_has(self, seen: Seen) -> bool:
+        records = self.records
+        return len(records) >= seen.count and start_of(records[seen.count - 1]) == seen.last
+
 
 class MemoryStore:
     """A `Store` for one replica. It evicts no conversation."""
 
     def __init__(self, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
         self.leases = Leases()
+        self.namespaces = Namespaces()
         self.replies = MemoryReplies(self._room_for_replies, limits.lifetime, reply_outcomes)
         self._limits = limits
         self._key_bytes = limits.key_bytes(limits.capacity)
@@ -50,11 +57,33 @@ class MemoryStore:
         """Least recently used first."""
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
-        stored = await self._find(name)
-        if stored.records:
-            self._touch(name, stored)
+        stored = await self._use(name)
         hold(stored.size)
         return stored.records
+
+    async def read_heads(self, name: str, hold: Hold) -> tuple[Sequence[bytes], Seen]:
+        stored = await self._use(name)
+        records = stored.records  # They are shared, so that whole ones cost no more than heads.
+        return records, Seen(len(records), stored.size, start_of(records[-1]) if records else b"")
+
+    async def read_ids(
+        self, name: str, places: Sequence[int], seen: Seen, hold: Hold
+    ) -> Sequence[bytes]:
+        stored = await self._find(name)
+        if not stored.still_has(seen):
+            raise gone()
+        records = [stored.records[place] for place in places]
+        hold(sum(map(len, records)))
+        return records
+
+    async def renew(self, name: str) -> bool:
+        return bool((await self._use(name)).records)
+
+    async def names(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        await self._drop_expired()
+        names = [*dict.keys(self._lists)]  # An OrderedDict's own iterator is far slower.
+        for start in range(0, len(names), LISTED_AT_ONCE):
+            yield matching(names[start : start + LISTED_AT_ONCE], namespace, prefix)
 
     async def check_room(self, name: str) -> None:
         self._check_cost(name, 0, ROOM_FOR_NEW)
@@ -62,9 +91,7 @@ class MemoryStore:
     async def append(self, name: str, records: list[bytes], seen: Seen, *, extends: bool) -> None:
         stored = await self._find(name)
         count, size = len(stored.records), sum(map(len, records))
-        if extends and (
-            count < seen.count or start_of(stored.records[seen.count - 1]) != seen.last
-        ):
+        if extends and not stored.still_has(seen):
             raise gone()
         self._limits.check_conversation(count + len(records), stored.size + size)
         self._check_cost(name, _cost_of(name, stored, records), 1)
@@ -111,6 +138,12 @@ class MemoryStore:
 
     def _drop(self, name: str) -> None:
         self._charge(name, -self._lists.pop(name).cost)
+
+    async def _use(self, name: str) -> _RecordList:
+        stored = await self._find(name)
+        if stored.records:
+            self._touch(name, stored)
+        return stored
 
     async def _find(self, name: str) -> _RecordList:
         await self._drop_expired()

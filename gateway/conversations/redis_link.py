@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
@@ -14,6 +15,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from gateway.conversations.reply_stores import LISTED_AT_ONCE
 from gateway.conversations.stores import StoreDownError, store_full
 from gateway.errors import UnavailableError
 
@@ -81,6 +83,14 @@ class RedisLink:
                 memory = {}
         return memory.get("used_memory", 0), memory.get("maxmemory", 0)
 
+    async def scan(self, pattern: str) -> AsyncIterator[list[str]]:
+        """Our keys that match, without `PREFIX`. Each call has Redis look at only a few."""
+        cursor = None
+        while cursor != 0:
+            with self.calling():
+                cursor, keys = await self.redis.scan(cursor or 0, PREFIX + pattern, LISTED_AT_ONCE)
+            yield [key[len(PREFIX) :].decode(errors="replace") for key in keys]
+
     async def close(self) -> None:
         if self._probing:
             self._probing.cancel()
@@ -92,6 +102,11 @@ class RedisLink:
         while self.is_hung:
             with suppress(UnavailableError), self.calling():
                 await self.redis.ping()
+
+
+def literal(text: str) -> str:
+    """The part of a `scan` pattern that matches only `text`."""
+    return re.sub(r"[\\*?\[\]]", r"\\\g<0>", text)
 
 
 def _api_error(error: Exception) -> UnavailableError:

@@ -188,6 +188,30 @@ function operations.after(id, most)
   return table.concat(found, " ")
 end
 
+function operations.add_to(id, name, data, most)
+  local key = key_of(caller, id)
+  local cost, parent = look_up(caller, id)
+  if not cost or not exists(caller, id) then return "gone" end
+  local value = (redis.call("HGET", key, name) or "") .. data
+  if #value > tonumber(most) then return "too_large" end
+  redis.call("HSET", key, name, value)
+  set_cost(id, parent, cost + #data)
+  return "ok"
+end
+
+function operations.firsts(namespace, ids)
+  local found = {}
+  for id in string.gmatch(ids, "%S+") do
+    local _, parent = look_up(caller, id)
+    local is_own = redis.call("HGET", key_of(caller, id), "model") == namespace
+    if is_own and not is_deleted(caller, id) then
+      while parent and is_deleted(caller, parent) do _, parent = look_up(caller, parent) end
+      if parent == "" then found[#found + 1] = id end
+    end
+  end
+  return table.concat(found, " ")
+end
+
 function operations.delete(id, ...)
   local key = key_of(caller, id)
   local cost, parent = look_up(caller, id)

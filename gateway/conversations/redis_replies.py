@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gateway.caller import Hold
-from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink
-from gateway.conversations.reply_stores import MAX_CHAIN, Fields, cost_of, room_for_replies
+from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink, literal
+from gateway.conversations.reply_stores import (
+    MAX_CHAIN,
+    Fields,
+    cost_of,
+    field_too_large,
+    room_for_replies,
+)
 from gateway.conversations.stores import StoreDownError, StoreLimits
 from gateway.pacing import take_turn
 
@@ -70,6 +76,24 @@ class RedisReplies:
 
     async def after(self, owner: str, reply_id: str, most: int) -> list[str]:
         return _ids(await self._run("after", owner, reply_id, most))
+
+    async def add_to(self, owner: str, reply_id: str, name: str, data: bytes, most: int) -> bool:
+        outcome = await self.making_room(
+            lambda: self._run("add_to", owner, reply_id, name, data, most)
+        )
+        if outcome == b"too_large":
+            raise field_too_large(name, most)
+        return bool(outcome == b"ok")
+
+    async def firsts(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        async for names in self._link.scan(f"reply:*:{literal(prefix)}*"):
+            by_owner = defaultdict[str, list[str]](list)
+            for name in names:
+                _, owner, reply_id = name.split(":", 2)
+                by_owner[owner].append(reply_id)
+            for owner, ids in by_owner.items():
+                found = _ids(await self._run("firsts", owner, namespace, " ".join(ids)))
+                yield [(reply_id, owner) for reply_id in found]
 
     async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
         return bool(await self._run("delete", owner, reply_id, *private))

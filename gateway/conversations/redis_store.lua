@@ -58,23 +58,75 @@ local function fits(cost, limit)
   end
 end
 
+local WIDTHS = {[196] = 1, [197] = 2, [198] = 4}  -- Of the length after each of msgpack's bins.
+
+-- A record in which only the first `kept` fields after the head have their bytes. `turns.py` has
+-- the layout. One that is laid out in another way is left whole.
+local function cut(record, kept)
+  local at = string.find(record, "\166prompt", 1, true)
+  if not at then return record end
+  local kept_end, emptied = at - 1, ""
+  while at <= #record do
+    local name_end = at + string.byte(record, at) - 160
+    local width = name_end > at and WIDTHS[string.byte(record, name_end + 1)]
+    if not width or name_end + 1 + width > #record then return record end
+    local field_end = name_end + 1 + width + struct.unpack(">I" .. width, record, name_end + 2)
+    if kept > 0 then
+      kept_end = field_end
+    else
+      emptied = emptied .. string.sub(record, at, name_end) .. "\196\0"
+    end
+    at, kept = field_end + 1, kept - 1
+  end
+  return string.sub(record, 1, kept_end) .. emptied
+end
+
+-- Records as one msgpack string, since a client is slow to parse many.
+local function packed(records)
+  local parts = {struct.pack(">BI4", 221, #records)}
+  for place, record in ipairs(records) do
+    parts[2 * place], parts[2 * place + 1] = struct.pack(">BI4", 198, #record), record
+  end
+  return table.concat(parts)
+end
+
+local function is_intact(count, last)
+  return count == 0 or starts_with(redis.call("LINDEX", list, count - 1), last)
+end
+
 local operations = {}
 
--- One page of records. After the first page, `last` is the start of the record before `index`.
-function operations.read(index, last)
+-- One page of "whole" records or of "heads", and the size of those records. After the first page,
+-- `last` is the start of the record before `index`.
+function operations.read(index, last, part)
   index = tonumber(index)
   renew()
-  if index > 0 and not starts_with(redis.call("LINDEX", list, index - 1), last) then
-    return "gone"
-  end
+  if not is_intact(index, last) then return "gone" end
   local page, size, outcome = {}, 0, "ok"
   each_record(index, function(record)
-    page[#page + 1] = record
+    page[#page + 1] = part == "heads" and cut(record, 0) or record
     size = size + #record
     if size >= PAGE_BYTES or #page >= PAGE_RECORDS then outcome = "more" end
     return outcome == "more"
   end)
-  return outcome, page
+  return outcome, {packed(page), size}
+end
+
+-- One page of the records at `places`, with their prompts and sampled ids but nothing after those.
+function operations.read_ids(count, last, places)
+  if not is_intact(tonumber(count), last) then return "gone" end
+  local page, size = {}, 0
+  for number, place in ipairs(cjson.decode(places)) do
+    local record = redis.call("LINDEX", list, place)
+    page[number], size = cut(record, 2), size + #record
+    if size >= PAGE_BYTES then break end
+  end
+  return "ok", {packed(page)}
+end
+
+function operations.renew()
+  renew()
+  return redis.call("EXISTS", list) == 1 and "ok" or "gone"
 end
 
 function operations.check_share(limit)
@@ -84,7 +136,7 @@ end
 function operations.append(deadline, terms, last, first, ...)
   terms = cjson.decode(terms)
   local count, size = terms.count, terms.size
-  if count > 0 and not starts_with(redis.call("LINDEX", list, count - 1), last) then
+  if not is_intact(count, last) then
     if terms.extends then return "gone" end
     count, size = 0, 0
   end

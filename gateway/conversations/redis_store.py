@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from time import monotonic, time
+from typing import Any
 
 import msgspec
 
 from gateway.caller import Hold
+from gateway.conversations.redis_heads import KnownHeads
 from gateway.conversations.redis_leases import RedisLeases
-from gateway.conversations.redis_link import PREFIX, RedisLink
+from gateway.conversations.redis_link import PREFIX, RedisLink, literal
+from gateway.conversations.redis_namespaces import RedisNamespaces
 from gateway.conversations.redis_replies import RedisReplies
 from gateway.conversations.stores import (
     MAX_RECORDS,
@@ -23,6 +27,7 @@ from gateway.conversations.stores import (
     StoreLimits,
     fixed_cost,
     gone,
+    matching,
     owner_of,
     share_full,
     start_of,
@@ -34,14 +39,27 @@ log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 2
 """Seconds after which Redis refuses a write: sooner than we give up, and tell the client so."""
+_PLACES_PER_CALL = 1024
+_OWNED = re.compile(r"(?:[0-9a-f]{64})?:")
+"""How a list's name starts, and that of no other key."""
+
+_unpacked = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class RedisStore:
     """A `Store` in which each conversation is one Redis list."""
 
-    def __init__(self, url: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> None:
+    def __init__(
+        self,
+        url: str,
+        limits: StoreLimits,
+        reply_outcomes: Counter[str],
+        namespace: str | None = None,
+    ) -> None:
         self.link = RedisLink(url)
         self.leases = RedisLeases(self.link)
+        self.namespaces = RedisNamespaces(self.link, limits.lifetime, namespace)
+        self._heads = KnownHeads()
         self.replies = RedisReplies(self.link, limits, reply_outcomes)
         script = Path(__file__).with_suffix(".lua").read_bytes()
         self._script = self.link.redis.register_script(script)
@@ -52,21 +70,42 @@ class RedisStore:
         """Redis's clock less ours, as of its last answer. An answer's delay makes it too small."""
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
+        return (await self._read_on(name, "whole", Seen(), hold) or ([], Seen()))[0]
+
+    async def read_heads(self, name: str, hold: Hold) -> tuple[Sequence[bytes], Seen]:
+        heads, seen = self._heads.get(name)
+        if (found := await self._read_on(name, "heads", seen, hold)) is None:
+            heads, found = (), await self._read_on(name, "heads", Seen(), hold)
+        more, seen = found or ([], Seen())
+        heads += tuple(more)
+        self._heads.set(name, heads, seen)
+        return heads, seen
+
+    async def read_ids(
+        self, name: str, places: Sequence[int], seen: Seen, hold: Hold
+    ) -> Sequence[bytes]:
         records: list[bytes] = []
         try:
-            while True:
-                last = start_of(records[-1]) if records else b""
-                outcome, page = await self._run(name, "read", len(records), last)
+            while wanted := places[len(records) : len(records) + _PLACES_PER_CALL]:
+                listed = msgspec.json.encode(wanted)
+                outcome, page = await self._run(name, "read_ids", seen.count, seen.last, listed)
                 if outcome == "gone":
-                    return []
-                hold(sum(map(len, page)))
-                records += page
-                if outcome != "more":
-                    return records
+                    raise gone()
+                hold(len(page[0]))
+                records += _unpacked(page[0])
                 await take_turn()
         except BaseException:
             records = page = []  # Or the traceback would keep them, outside the memory budget.
             raise
+        return records
+
+    async def renew(self, name: str) -> bool:
+        outcome, _ = await self._run(name, "renew")
+        return outcome == "ok"
+
+    async def names(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        async for names in self.link.scan(f"*:{literal(namespace)}:{literal(prefix)}*"):
+            yield matching(filter(_OWNED.match, names), namespace, prefix)
 
     async def check_room(self, name: str) -> None:
         used, self._maxmemory = await self.link.memory()
@@ -99,10 +138,34 @@ class RedisStore:
         await self._run(name, "force", record)
 
     async def delete(self, name: str) -> bool:
+        self._heads.forget(name)
         return await self._write(name, "delete") == "ok"
 
     async def close(self) -> None:
+        await self.namespaces.close()
         await self.link.close()
+
+    async def _read_on(
+        self, name: str, part: str, seen: Seen, hold: Hold
+    ) -> tuple[list[bytes], Seen] | None:
+        """That part of each record after those that were seen, or None if those are gone."""
+        records: list[bytes] = []
+        try:
+            while True:
+                outcome, page = await self._run(name, "read", seen.count, seen.last, part)
+                if outcome == "gone":
+                    return None
+                hold(len(page[0]))
+                size, page = page[1], _unpacked(page[0])
+                if page:
+                    seen = Seen(seen.count + len(page), seen.size + size, start_of(page[-1]))
+                records += page
+                if outcome != "more":
+                    return records, seen
+                await take_turn()
+        except BaseException:
+            records = page = []  # Or the traceback would keep them, outside the memory budget.
+            raise
 
     async def _share(self) -> int:
         """The bytes that one key may keep, or 0 if it is the only key."""
@@ -123,8 +186,8 @@ class RedisStore:
         raise StoreDownError
 
     async def _run(
-        self, name: str, operation: str, *arguments: bytes | int
-    ) -> tuple[str, list[bytes]]:
+        self, name: str, operation: str, *arguments: bytes | int | str
+    ) -> tuple[str, list[Any]]:
         owner = owner_of(name)
         keys = [PREFIX + name, f"{PREFIX}costs:{owner}", f"{PREFIX}expiries:{owner}"]
         with self.link.calling():

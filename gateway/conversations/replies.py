@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 from gateway.caller import Hold
 from gateway.conversations.reply_fields import (
@@ -15,7 +16,9 @@ from gateway.conversations.reply_fields import (
     MESSAGES,
     MODEL,
     NEWEST_VERSION,
+    NOTES,
     RECORD,
+    SAMPLE,
     VERSION,
     check_version,
     document_field,
@@ -31,6 +34,8 @@ from gateway.conversations.stores import MAX_RECORDS
 from gateway.errors import ApiError, BadRequestError, UnavailableError
 from gateway.pacing import take_turn
 
+K = TypeVar("K")
+
 OUTCOMES = ("stored", "evicted", "refused", "failed")
 
 _ID = re.compile(r"[\w.-]{1,256}", re.ASCII)
@@ -38,6 +43,7 @@ _EXCERPT = "+excerpt"
 """Ends the id of a reply's excerpt. No client can name that."""
 _EXCERPT_RATIO = 6
 _FOLLOWERS_LOOKED_AT = 16
+_MOST_NOTE_BYTES = 1 << 20
 _MOST_READ_BYTES = 4 * MAX_REPLY_BYTES
 
 
@@ -125,15 +131,36 @@ class Replies:
             [*map(reply.get, names)] for reply in await self._chain(owner, reply_id, names, hold)
         ]
 
-    async def through(self, owner: str, reply_id: str, hold: Hold) -> list[Fields]:
-        """The records of a reply, and of all before and after it, parents first."""
+    async def through(self, owner: str, reply_id: str, hold: Hold) -> dict[str, Fields]:
+        """What an export needs of a reply, and of all before and after it, parents first."""
         if not (ids := await self.use(owner, reply_id)):
-            return []
+            return {}
         ids += await self._store.after(owner, reply_id, MAX_RECORDS + 1 - len(ids))
         if len(ids) > MAX_RECORDS:
             message = f"Over {MAX_RECORDS} replies lead to or follow this one. Name a later one."
             raise ApiError(413, "conversation_too_large", message)
-        return await self._read(owner, ids, (RECORD, MODEL), hold)
+        replies = await self._read(owner, ids, (RECORD, MODEL, SAMPLE, NOTES), hold)
+        return dict(zip(ids, replies, strict=True))
+
+    async def annotate(self, owner: str, reply_id: str, note: bytes) -> bool:
+        """Whether the reply is there to take it."""
+        return await self._store.add_to(owner, reply_id, NOTES, note + b"\n", _MOST_NOTE_BYTES)
+
+    async def delete_from(self, owner: str, reply_id: str, namespace: str, hold: Hold) -> bool:
+        """Delete a reply of this model and all that follow it. Says whether it was there."""
+        if not await self.use(owner, reply_id):
+            return False
+        (fields,) = await self._read(owner, [reply_id], [MODEL], hold)
+        if fields.get(MODEL) != namespace.encode():
+            return False
+        while later := await self._store.after(owner, reply_id, MAX_RECORDS):
+            deleted = False
+            for each in reversed(later):
+                deleted |= await self.delete(owner, each, ())
+                await take_turn()
+            if not deleted:
+                break
+        return await self.delete(owner, reply_id, ())
 
     async def use(self, owner: str, reply_id: str) -> list[str]:
         """Renew a reply and all that lead to it. Gives their ids, or none if it is gone."""
@@ -191,7 +218,7 @@ class Replies:
         return replies
 
 
-def records_of(replies: Iterable[Fields], model_root: str) -> list[bytes]:
-    """Only those of one model, as its ids mean nothing to another."""
-    root = model_root.encode()
-    return [fields[RECORD] for fields in replies if fields.get(MODEL) == root]
+def of_namespace(replies: Mapping[K, Fields], namespace: str) -> dict[K, Fields]:
+    """Those that have a record of one model, as its ids mean nothing to another."""
+    wanted = namespace.encode()
+    return {key: fields for key, fields in replies.items() if fields.get(MODEL) == wanted}

@@ -5,7 +5,9 @@
 | `version` | `1`. A field that an older release may ignore can be added to it. |
 | `messages` | As JSON, what the request added to the history, and then the reply. |
 | `carried` | The protocol's bytes for later turns, if it has any. |
-| `record`, `model` | The turn as `turns.py` defines it, and the model whose ids those are. |
+| `record`, `model` | The turn as `turns.py` defines it, and the namespace of its model. |
+| `sample` | Its `Sample`, apart from the record so that later turns need not read it. |
+| `notes` | A line for each `Note` that was attached to it. |
 | `document:NAME` | The protocol's JSON. |
 
 A reply that has not finished has only its version and documents. One whose prompt was truncated
@@ -25,6 +27,7 @@ from gateway.conversations.reply_stores import Fields
 from gateway.errors import ApiError
 
 VERSION, MESSAGES, CARRIED, RECORD, MODEL = "version", "messages", "carried", "record", "model"
+SAMPLE, NOTES = "sample", "notes"
 NEWEST_VERSION = 1
 
 _KINDS: dict[str, type[Part]] = {

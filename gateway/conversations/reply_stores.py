@@ -9,16 +9,18 @@ holds the most loses its oldest reply first, so no key can push another below an
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Protocol
 
 from gateway.caller import Hold
+from gateway.errors import ApiError
 
 MAX_CHAIN = 1 << 14
 """Replies in one chain. Each use of its last visits them all."""
 MAX_REPLY_BYTES = 64 << 20
 REPLY_OVERHEAD = 1536
 """The bytes that a store spends around a reply."""
+LISTED_AT_ONCE = 1000
 DELETED = "deleted"
 """The field that marks a deleted reply which later ones still need."""
 
@@ -46,6 +48,12 @@ class ReplyStore(Protocol):
     async def after(self, owner: str, reply_id: str, most: int) -> list[str]:
         """At most `most` of the replies that follow one, however far on, parents first."""
 
+    async def add_to(self, owner: str, reply_id: str, name: str, data: bytes, most: int) -> bool:
+        """Append to a reply's field, unless the reply is gone. It may have `most` bytes."""
+
+    def firsts(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        """As `Store.names`, for the replies that follow none but deleted ones."""
+
     async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
         """Whether there was such a reply.
 
@@ -55,6 +63,11 @@ class ReplyStore(Protocol):
 
 def room_for_replies(capacity: int, unused_by_conversations: int) -> int:
     return min(capacity // 2, unused_by_conversations)
+
+
+def field_too_large(name: str, most: int) -> ApiError:
+    message = f"A stored reply may have at most {most} bytes of {name}."
+    return ApiError(413, "conversation_too_large", message)
 
 
 def cost_of(fields: Fields) -> int:

@@ -1,16 +1,18 @@
 """Where a conversation's records are kept: a list of bytes under a name, with an idle lifetime.
 
-A name starts with its owner and a colon. A list only grows, until it is deleted or expires whole.
+A name is an owner, a model's namespace and an id. A list only grows, until it is deleted or expires
+whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.caller import Hold
 from gateway.conversations.leases import Leases
+from gateway.conversations.namespaces import Namespaces
 from gateway.conversations.reply_stores import ReplyStore
 from gateway.errors import ApiError, UnavailableError
 
@@ -38,7 +40,7 @@ class Seen:
 
     @property
     def work_size(self) -> int:
-        """What it takes to find a turn's place among these records, for `run_sized`."""
+        """What it takes to look through these records, for `run_sized`."""
         return self.count * 8 + self.size // 64
 
     @classmethod
@@ -82,8 +84,25 @@ class Store(Protocol):
     @property
     def leases(self) -> Leases: ...
 
+    @property
+    def namespaces(self) -> Namespaces: ...
+
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         """All of the records, or none if there is no such list. It also renews the lifetime."""
+
+    async def read_heads(self, name: str, hold: Hold) -> tuple[Sequence[bytes], Seen]:
+        """As `read`, but each record may have only its head."""
+
+    async def read_ids(
+        self, name: str, places: Sequence[int], seen: Seen, hold: Hold
+    ) -> Sequence[bytes]:
+        """Some of the records that were seen, with at least their ids. Raises if they are gone."""
+
+    async def renew(self, name: str) -> bool:
+        """Whether there is such a list."""
+
+    def names(self, namespace: str, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        """The id and the owner of each list whose id starts so, in batches and in any order."""
 
     async def check_room(self, name: str) -> None:
         """Raise if a new conversation must not start."""
@@ -109,6 +128,19 @@ class StoreDownError(UnavailableError):
 
     def __init__(self) -> None:
         super().__init__("store_down", "The conversation store cannot be reached.")
+
+
+def name_of(owner: str, namespace: str, conversation_id: str) -> str:
+    return f"{owner}:{namespace}:{conversation_id}"
+
+
+def matching(names: Iterable[str], namespace: str, prefix: str) -> list[tuple[str, str]]:
+    """For `Store.names`."""
+    start = f"{namespace}:{prefix}"
+    parts = (name.partition(":") for name in names)
+    return [
+        (rest[len(namespace) + 1 :], owner) for owner, _, rest in parts if rest.startswith(start)
+    ]
 
 
 def owner_of(name: str) -> str:

@@ -127,6 +127,11 @@ class Access:
             raise ApiError(403, "origin_not_allowed", message)
 
 
+def owners_of(keys: Iterable[str]) -> list[str]:
+    """The `Exchange.owner` of each key."""
+    return [digest.hex() for digest in _digests(keys)]
+
+
 def _digests(keys: Iterable[str]) -> list[bytes]:
     """Digests have one length, so comparing them does not give a key's length away."""
     return [sha256(key.encode()).digest() for key in keys]

@@ -21,7 +21,7 @@ from gateway.protocols.openai_messages import decode_chat
 from gateway.protocols.openai_tools import custom_tool_names, with_tool_choice
 from gateway.serving.chat_turn import ChatTurn
 from gateway.serving.encoding import ReplyContext
-from gateway.serving.json_text import to_json
+from gateway.serving.json_text import new_id, to_json
 from gateway.serving.open_part import ID_GAP, TEXT_GAP, OpenPart
 from schemas.openai import ChatCompletion, ChatRequest
 
@@ -41,9 +41,18 @@ def decode(body: ChatRequest) -> ChatTurn:
         answer_grammar=options.grammar,
     )
     custom_names = custom_tool_names(body)
-    make_encoder = partial(ChatCompletionEncoder, body, custom_names)
+    reply_id = f"{ChatCompletionEncoder.ID_PREFIX}-{new_id()}"
+    make_encoder = partial(ChatCompletionEncoder, body, custom_names, reply_id)
     sent_back = partial(as_sent_back, custom_names) if custom_names else None
-    return ChatTurn(chat, options, body.stream, make_encoder, sent_back)
+    return ChatTurn(
+        chat,
+        options,
+        body.stream,
+        make_encoder,
+        sent_back,
+        response_id=reply_id,
+        metadata=body.metadata,
+    )
 
 
 def _shows_logprobs(body: ChatRequest) -> bool:
@@ -71,9 +80,9 @@ class ChatCompletionEncoder(OpenAIEncoder):
     )
 
     def __init__(
-        self, body: ChatRequest, custom_names: frozenset[str], context: ReplyContext
+        self, body: ChatRequest, custom_names: frozenset[str], reply_id: str, context: ReplyContext
     ) -> None:
-        super().__init__(body, context)
+        super().__init__(body, context, reply_id)
         self._is_all_text = context.is_all_text
         self._shows_logprobs = _shows_logprobs(body)
         self._has_extras = self._ids or self._bytes

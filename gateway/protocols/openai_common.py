@@ -59,11 +59,11 @@ class OpenAIEncoder:
         "long_values",
     )
 
-    def __init__(self, body: OpenAIRequest, context: ReplyContext) -> None:
+    def __init__(self, body: OpenAIRequest, context: ReplyContext, reply_id: str = "") -> None:
         self._job = job = context.job
         self._tokenizer = context.tokenizer
         self._envelope = {
-            "id": f"{self.ID_PREFIX}-{new_id()}",
+            "id": reply_id or f"{self.ID_PREFIX}-{new_id()}",
             "object": self.CHUNK_OBJECT,
             "created": int(time.time()),
             "model": context.model_name,

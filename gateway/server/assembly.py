@@ -20,7 +20,7 @@ from gateway.generation.admission import Admission
 from gateway.generation.counters import Counters
 from gateway.generation.dispatcher import Dispatcher
 from gateway.generation.runtime import Runtime
-from gateway.http.access import Access, AccessRules
+from gateway.http.access import Access, AccessRules, owners_of
 from gateway.http.accounting import Accounting
 from gateway.http.app import make_app
 from gateway.http.background import BackgroundResponses
@@ -35,6 +35,7 @@ from gateway.http.routes import (
     model,
     operations,
     pages,
+    samples,
     stored_responses,
     streams,
 )
@@ -78,6 +79,7 @@ class Gateway:
                 settings.conversation_timeout,
                 has_several_keys=has_several_keys,
             ),
+            settings.conversation_namespace,
         )
         stored_replies = self.conversations.replies.outcomes
         self.metrics = Metrics(self.counters, self.admission, self.models, stored_replies)
@@ -114,7 +116,8 @@ class Gateway:
         routers = [
             generating.make_router(models, self.conversations, self.resumable, self.background),
             streams.make_router(self.resumable, settings.peers),
-            conversations.make_router(models, self.conversations),
+            conversations.make_router(models),
+            samples.make_router(models, self.conversations, owners_of(settings.api_key)),
             stored_responses.make_router(self.conversations.replies, self.background),
             model.make_router(models, self.conversations),
             controls.make_router(models),

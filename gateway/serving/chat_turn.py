@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.caller import Caller
 from gateway.chat.grammars.replies import check_stop_ids
@@ -15,8 +16,10 @@ from gateway.chat.parsing.base import ParsingPlan, TextOptions
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.chain import Chain
 from gateway.conversations.conversation import Conversation, RecordedTurn
-from gateway.conversations.opening import OpenTurn
+from gateway.conversations.open_turn import OpenTurn
 from gateway.conversations.recorder import Recorder
+from gateway.conversations.sample_tree import encode_metadata
+from gateway.conversations.samples import RequestFacts
 from gateway.errors import BadRequestError
 from gateway.generation.job import Job, Usage
 from gateway.generation.options import GenerationOptions
@@ -53,6 +56,10 @@ class ChatTurn:
     """The reply runs with no client, and `stream` says only how the request is answered."""
     repeats_logprobs: bool = False
     """A stream's end repeats the logprobs of its events, so its encoder keeps them all."""
+    response_id: str | None = None
+    """The id that the client gets with its reply."""
+    metadata: Any = None
+    """The request's own. A stored turn keeps it, if it is an object."""
 
 
 async def run_chat_turn(
@@ -82,6 +89,8 @@ async def run_chat_turn(
         opened.branched_because = "the prompt was truncated"
     recorder = stored.recorder if stored else Recorder(1) if keep else None
     answer = await _answer(turn, prompt, model, caller, conversation, recorder)
+    if recorder:
+        opened.facts = await _facts(turn, answer.job, caller)
     if keep and recorder:
         answer.kept = KeptTurn(
             keeping=keep,
@@ -113,7 +122,7 @@ async def _answer(
     options = turn.options
     if recorder:
         recorder.as_sent_back = turn.as_sent_back
-        options = replace(options, wants_text=True, logprobs=options.logprobs or 0)
+        options = replace(options, is_sample=True, wants_text=True, logprobs=options.logprobs or 0)
     if conversation:
         options.hint = conversation.name
     job, parsing = await _plan(turn, options, prompt, model, caller)
@@ -131,6 +140,21 @@ async def _answer(
         waiting=encoder.waiting,
         more_usage=reply.usage,
         keeps_output=turn.repeats_logprobs,
+    )
+
+
+async def _facts(turn: ChatTurn, job: Job, caller: Caller) -> RequestFacts:
+    metadata, first = b"", job.requests[0]
+    if turn.metadata and isinstance(turn.metadata, dict):
+        metadata = await run_sized(caller.work_size // 16, lambda: encode_metadata(turn.metadata))
+    more = {"constrained": first.sampling.structured_outputs is not None, "stop": turn.options.stop}
+    return RequestFacts(
+        response_id=turn.response_id,
+        adapter=first.adapter,
+        sampling=asdict(first.sampling) | more,
+        metadata=metadata,
+        seeds=[request.sampling.seed for request in job.requests],
+        stop=turn.options.stop,
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.conversations.chain import Chain
-from gateway.conversations.opening import OpenTurn
+from gateway.conversations.open_turn import OpenTurn
 from gateway.conversations.recorder import Recorder
 from gateway.errors import ApiError
 from gateway.generation.job import Usage
@@ -47,7 +47,7 @@ class KeptTurn:
             )
 
         try:
-            fields = await run_sized(self.work_size + self.recorder.count_ids(), turn_fields)
+            fields = await run_sized(self.work_size + self.recorder.work_size(), turn_fields)
         except ApiError:
             keeping.is_kept = False
         else:

@@ -15,7 +15,7 @@ from gateway.generation.options import GenerationOptions
 from gateway.http.background import BackgroundResponses
 from gateway.http.exchange import Exchange
 from gateway.http.route import add_post, new_router, streams
-from gateway.http.routes.conversations import add_chat_route, conversation_of
+from gateway.http.routes.conversations import add_chat_route, conversation_of, stored_model
 from gateway.http.sinks.resumable import ResumableStreams
 from gateway.http.sinks.sending import send_answer
 from gateway.protocols.base import Counting, WireProtocol
@@ -57,7 +57,7 @@ def make_router(
         model = await models.find(turn.options.model)
         _name_the_run(turn.options, exchange)
         turn.chat = model.require_dialect().with_thinking(turn.chat)
-        return turn, model, Chain(conversations, exchange, model.info.root, earlier)
+        return turn, model, Chain(conversations, exchange, stored_model(model), earlier)
 
     def add_chat(protocol: WireProtocol[Any, ChatTurn]) -> None:
         async def chat(request: Request, body: Any) -> None:

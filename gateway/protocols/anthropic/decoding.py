@@ -51,6 +51,8 @@ def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
         partial(MessageEncoder, message_id, _display(body), shows_ids, shows_versions=versions),
         None if stream else as_sent_back,
         ignored=ignored_fields(body) + server_tools(body),
+        response_id=message_id,
+        metadata=body.metadata,
     )
     if body.thread:
         carried = b"" if earlier and setup == old_setup else setup.encode()

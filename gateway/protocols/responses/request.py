@@ -68,6 +68,8 @@ def _turn(body: ResponsesRequest, recalled: Recalled) -> ChatTurn:
         keep=keep,
         is_background=body.background,
         repeats_logprobs=body.shows_logprobs,
+        response_id=response_id,
+        metadata=body.metadata,
     )
 
 

@@ -11,6 +11,14 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def without_ids(export):
+    """Its branches, but for what is unique to each request."""
+    branches = export.json()["branches"]
+    for turn in (turn for branch in branches for turn in branch["turns"]):
+        del turn["id"], turn["parent"], turn["response_id"]
+    return branches
+
+
 class Client:
     def __init__(self, gateway, name=None, key="none"):
         self.gateway = gateway

@@ -69,6 +69,15 @@ def export(gateway, place):
     return response.json()
 
 
+def as_in(old, new):
+    """`new` with only the fields of `old`, as exports gain fields."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: as_in(value, new.get(key)) for key, value in old.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(as_in, old, new))
+    return new
+
+
 def user(text, **more):
     return {"role": "user", "content": text, **more}
 

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.engines.base import Delta, Failure, Fault
 from harness.scripted import HANG
-from tests.gateway.conversations.client import END, Client, user
+from tests.gateway.conversations.client import END, Client, user, without_ids
 from tests.gateway.conversations.responder import TOOLS, Responder, long_history
 from tests.support.memory_engine import BREAK
 from tests.support.memory_gateway import MemoryGateway
@@ -75,7 +75,7 @@ def test_a_chain_is_token_exact_and_exports_as_a_conversation(
     named.say("up", "Hello", "down")
     named.say("up", "Hello", "down", "Hello", "red")
     for response in chain:
-        assert client.export(response).json() == named.request("GET").json()
+        assert without_ids(client.export(response)) == without_ids(named.request("GET"))
         assert client.request("GET", response).json() == response
 
 
@@ -166,7 +166,7 @@ def test_a_chain_in_a_named_conversation_is_exported_by_both_names(gateway, engi
     client = Responder(gateway, base=named.path)
     first, last = client.chain("up", "down")
     assert client.turns == ["started", "extended"]
-    assert client.export(last).json() == named.request("GET").json()
+    assert client.branches(last) == named.request("GET").json()["branches"]
     assert len(client.request("GET", last, "/input_items").json()["data"]) == 4
     assert client.request("DELETE", first).status_code == 200
 

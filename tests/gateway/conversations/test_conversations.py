@@ -102,11 +102,11 @@ def test_a_conversation_keeps_to_its_key_and_its_engine(new_engine, new_gateway,
 
 
 def test_a_full_store_refuses_new_conversations_and_idle_ones_expire(stack, monkeypatch, toy, ids):
-    gateway = stack.enter_context(MemoryGateway(toy, conversation_bytes=16000))
+    gateway = stack.enter_context(MemoryGateway(toy, conversation_bytes=24000))
     gateway.engines[0].script = [*ids("up"), END]
     first = Client(gateway)
     first.say("a")
-    statuses = [Client(gateway).post("a").status_code for _ in range(40)]
+    statuses = [Client(gateway).post("a").status_code for _ in range(60)]
     assert statuses[0] == 200 and statuses[-1] == 503
     assert first.say("a", "up", "b" * 80) == "extended"
     assert refusal(first.post("a", "up", "c" * 80), 413).code == "conversation_too_large"

@@ -9,7 +9,7 @@ import pytest
 from gateway.chat.messages import Message
 from gateway.chat.rendering.base import Prompt
 from gateway.conversations.conversations import Conversations
-from gateway.conversations.opening import OpenTurn
+from gateway.conversations.open_turn import OpenTurn
 from gateway.conversations.recorder import SampledReply
 from gateway.conversations.stores import MAX_RECORDS, Seen, StoreLimits
 from gateway.conversations.turns import make_withdrawal

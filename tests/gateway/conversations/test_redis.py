@@ -212,7 +212,7 @@ def test_a_failover_behind_one_address_fails_no_call(begun):
     old = begun.redis
     old.config_set("repl-diskless-sync-delay", 0)
     begun.new_redis("--replicaof", "127.0.0.1", begun.server.port, "--repl-diskless-load", "swapdb")
-    eventually(lambda: begun.redis.dbsize() == 1, 30)
+    eventually(lambda: begun.count_records() == 1, 30)
     begun.redis.replicaof("no", "one")
     begun.redis.config_set("repl-diskless-sync-delay", 60)  # So that nothing writes a dump.
     old.replicaof("127.0.0.1", begun.server.port)

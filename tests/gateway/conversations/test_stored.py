@@ -11,7 +11,7 @@ import redis
 
 from harness.servers import redis_server
 from tests.gateway.conversations import stored_chains
-from tests.gateway.conversations.stored_runs import FOLDER, export, make_engine, play, start
+from tests.gateway.conversations.stored_runs import FOLDER, as_in, export, make_engine, play, start
 
 
 @pytest.mark.parametrize("store", ["memory", pytest.param("redis", marks=pytest.mark.tools)])
@@ -31,9 +31,9 @@ def test_stored_conversations_open_and_extend(stack, path, store):
 
     assert len(fixture["steps"]) == len(fixture["lists"])
     for step in fixture["steps"]:
-        assert export(gateway, step) == step["before"], step["id"]
+        assert as_in(step["before"], export(gateway, step)) == step["before"], step["id"]
         assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended", step["id"]
-        assert export(gateway, step) == step["after"], step["id"]
+        assert as_in(step["after"], export(gateway, step)) == step["after"], step["id"]
 
 
 @pytest.mark.tools
@@ -46,8 +46,9 @@ def test_stored_responses_and_threads_open_and_extend(stack, path):
     command = ["gateway", "serve", "--store", f"redis://127.0.0.1:{server.port}"]
     gateway = stack.enter_context(start(command, engine)).ready()
 
-    assert {path: stored_chains.read(gateway, path) for path in fixture["reads"]} == fixture[
-        "reads"
-    ]
+    for path, expected in fixture["reads"].items():
+        found = stored_chains.read(gateway, path)
+        assert (as_in(expected, found) if "/conversations/" in path else found) == expected, path
     for step in fixture["steps"]:
-        assert stored_chains.play(gateway, engine, step)[1] == step["turn"], step["body"]
+        found = stored_chains.play(gateway, engine, step)[1]
+        assert as_in(step["turn"], found) == step["turn"], step["body"]

@@ -11,6 +11,7 @@ from gateway.engines.base import Delta, TokenInfo
 from gateway.http.sinks.event_template import FastPaths
 from gateway.serving.parsed_reply import ParsedReply
 from harness.tools import TOOLS
+from tests.gateway.conversations.client import without_ids
 from tests.support.memory_gateway import MemoryGateway
 
 ASKED = [{"role": "user", "content": "a"}]
@@ -120,7 +121,7 @@ def run(gateway, path, body, steps, *, in_conversation):
     events = RANDOM_VALUES.sub("", response.text).split("\n\n")
     if not in_conversation and path == "/v1/responses" and "store" not in body:
         conversation = f"/conversations/{re.search('resp_[0-9a-f]+', response.text)[0]}"
-    branches = gateway.http.get(conversation).json()["branches"] if conversation else []
+    branches = without_ids(gateway.http.get(conversation)) if conversation else []
     return events, branches
 
 

@@ -1,0 +1,43 @@
+"""Finds the conversations of every key by the start of their ids, a page at a time."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from gateway.conversations.conversations import Conversations
+from gateway.conversations.namespaces import StoredModel
+from gateway.pacing import take_turn
+
+Kind = Literal["conversations", "replies"]
+
+
+class Entry(NamedTuple):
+    """Two keys may use one id, so only both fields name a conversation."""
+
+    id: str
+    owner: str
+
+
+async def page_of(
+    conversations: Conversations,
+    model: StoredModel,
+    kind: Kind,
+    prefix: str,
+    after: Entry,
+    limit: int,
+) -> tuple[list[Entry], bool]:
+    """The first entries after `after` in sorted order, and whether more follow.
+
+    A chain of stored replies has the id of its first. Listing renews nothing.
+    """
+    conversations.check_on()
+    store = conversations.store
+    namespace = await store.namespaces.of(model)
+    batches = store.replies.firsts if kind == "replies" else store.names
+    found: set[Entry] = set()  # A store may give a name twice.
+    async for batch in batches(namespace, prefix):
+        found.update(entry for entry in map(Entry._make, batch) if entry > after)
+        if len(found) > 2 * limit:
+            found = {*sorted(found)[: limit + 1]}
+        await take_turn()
+    return sorted(found)[:limit], len(found) > limit
