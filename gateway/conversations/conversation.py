@@ -200,4 +200,4 @@ class RecordedTurn:
 
 
 def not_found() -> ApiError:
-    return ApiError(404, "conversationnot_found", "There is no such conversation, or it expired.")
+    return ApiError(404, "conversation_not_found", "There is no such conversation, or it expired.")
