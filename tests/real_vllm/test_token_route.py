@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.servers import MODEL
+from harness.servers import MODEL, PATIENT, standin, tokenwire, vllm_serve
 from schemas.vllm_tokens import SamplingParams, TokensRequest
 from tests.support.sse import read_events
 
@@ -124,3 +124,20 @@ def test_a_rollout_is_the_same_on_every_kind_of_engine(server):
     assert (choice["token_ids"], choice["stop_reason"]) == (PROMPT[:3], 4461)
     assert [entry["token_id"] for entry in choice["logprobs"]["content"]] == PROMPT[:3]
     assert choice["weight_versions"] == [{"version": "default", "start": 0, "end": 3}]
+
+
+def test_sampling_masks_equal_those_of_vllm_serve():
+    """Only the real runner makes them, and only for a server that takes no greedy request."""
+    options = ("--max-model-len", "64", "--max-num-batched-tokens", "32", "--max-num-seqs", "2")
+    options += ("--return-sampling-mask", "--logprobs-mode", "processed_logprobs")
+    env = standin("real") | {"VLLM_SERVER_DEV_MODE": "1"}
+    with (
+        vllm_serve(*options, env=env) as engine,
+        tokenwire("--upstream", engine.ready().url, *PATIENT) as gateway,
+    ):
+        gateway.ready().http.timeout = engine.http.timeout = 300
+        for stream in (False, True):
+            body = body_of({"max_tokens": 2, "top_k": 4, "seed": 1}, stream=stream)
+            ours = reply_of(gateway, body)
+            assert ours == reply_of(engine, body)
+        assert [len(mask) for mask in ours[0]["sampling_mask"]] == [4, 4]
