@@ -20,7 +20,6 @@ from gateway.engines.base import (
     PackedScores,
     grammar_size,
 )
-from gateway.engines.experts import ExpertRows
 from gateway.engines.link_messages import (
     CACHE_REPORTS,
     PACKED_SCORES,
@@ -194,8 +193,8 @@ class Link:
         wants_experts = request.wants_experts
 
         def listener(delta: Delta, now: float) -> None:
-            if (rows := delta.routed_experts) is not None:
-                delta.routed_experts = self._send_ahead(their_id, rows) if wants_experts else None
+            if delta.routed_experts is not None:
+                delta = self._send_experts_ahead(their_id, delta, wants_experts)
             if not running.output_tokens or delta.cached_tokens is not None:
                 dispatcher.hear(submission, delta)
             running.output_tokens += len(delta.token_ids)
@@ -213,14 +212,22 @@ class Link:
         dispatcher.submit(submission, engines, on_delta)
         submission.drop_prompt()
 
-    def _send_ahead(self, their_id: str, rows: ExpertRows) -> ExpertRows | None:
-        """Many rows go in messages of their own, before their delta. A few are given back."""
+    def _send_experts_ahead(self, their_id: str, delta: Delta, are_wanted: bool) -> Delta:
+        """Many rows go in messages of their own. This gives the delta to send after them."""
+        rows, delta.routed_experts = delta.routed_experts, None
+        if rows is None or not are_wanted:
+            return delta
         if len(rows.data) <= _MAX_INLINE_EXPERT_BYTES:
-            return rows
-        for piece in rows.pieces():
-            self._step.append(Delta(their_id, [], routed_experts=piece))
-            self._pack()
-        return None
+            delta.routed_experts = rows
+        elif self._hold_unsent(len(rows.data)):
+            for piece in rows.pieces():
+                self._step.append(Delta(their_id, [], routed_experts=piece))
+                self._pack()
+            self._has_step.set()
+        else:  # Or they would end the link, for all of its streams.
+            message = "The engine has no memory to spare for this request's routed experts."
+            return Delta("", [], failure=Failure(Fault.UNAVAILABLE, message))
+        return delta
 
     def _with_prompt_scores(self, listener: Listener) -> Listener:
         """A prompt's scores may be tens of megabytes, so they go in a message of their own."""

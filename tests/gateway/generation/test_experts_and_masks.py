@@ -1,10 +1,12 @@
 """Routed experts and sampling masks, from an engine's deltas to each route that returns them."""
 
+import msgspec
 import numpy
 import pytest
 
-from gateway.engines.base import Delta, TokenInfo
+from gateway.engines.base import Delta, EngineRequest, Fault, Sampling, TokenInfo
 from gateway.engines.experts import ExpertRows
+from gateway.engines.link_messages import PATH, VERSION, decode_step
 from gateway.generation import experts as collecting
 from harness.scripted import HANG, chain
 from tests.support.experts import decoded, routing
@@ -192,6 +194,32 @@ def test_rows_count_against_the_memory_budget(serve):
     assert budget.held >= 8 << 20
     reply.disconnect()
     assert budget.held == 0
+
+
+def linked(gateway, **fields):
+    """The deltas that the engine's end of a link sends for one request."""
+    link = gateway.open_websocket(PATH, f"version={VERSION}")
+    request = EngineRequest(id="a", prompt=PROMPT, sampling=Sampling(max_tokens=1), **fields)
+    link.send(msgspec.msgpack.encode([request]))
+    assert not link.is_done
+    return [delta for message in link.messages[1:] for delta in decode_step(message).deltas]
+
+
+def test_the_link_sends_rows_in_pieces_and_only_if_they_are_wanted(serve):
+    gateway = serve(lambda _: [Delta("", [20], "length", routed_experts=rows(1 << 18))])
+    *pieces, last = linked(gateway, wants_experts=True)
+    assert ([len(piece.routed_experts) for piece in pieces], last.token_ids) == (
+        [1 << 15] * 8,
+        [20],
+    )
+    assert linked(gateway) == [Delta("a", [20], "length")]
+
+
+def test_rows_that_the_link_has_no_room_for_fail_only_their_request(serve):
+    gateway = serve([Delta("", [20], routed_experts=rows(1 << 19)), HANG])
+    gateway.parts.budget.capacity = 8 << 20
+    (delta,) = linked(gateway, wants_experts=True)
+    assert (delta.failure.fault, gateway.engines[0].load) == (Fault.UNAVAILABLE, 0)
 
 
 def test_a_resumable_stream_takes_no_experts(serve):
