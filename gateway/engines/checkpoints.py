@@ -20,6 +20,7 @@ _ARCHITECTURE = (
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
+    "head_dim",
     "num_experts",
     "num_local_experts",
     "tie_word_embeddings",

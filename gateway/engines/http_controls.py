@@ -19,6 +19,7 @@ from gateway.engines.controls import (
     PauseMode,
     TransferCall,
 )
+from gateway.engines.pausing import noting_pause
 from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 
 log = logging.getLogger(__name__)
@@ -43,16 +44,16 @@ class _HttpControls(Controls, ABC):
         return ControlState(is_paused, is_sleeping, version)
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
-        await self._call("POST", "/pause", {"mode": mode, "clear_cache": _flag(clear_cache)})
-        self._engine.note_pause(True)
+        with noting_pause(self._engine, clears_cache=clear_cache):
+            await self._call("POST", "/pause", {"mode": mode, "clear_cache": _flag(clear_cache)})
 
     async def resume(self) -> None:
         await self._call("POST", "/resume")
         self._engine.note_pause(False)
 
     async def sleep(self, level: int, mode: PauseMode) -> None:
-        await self._call("POST", "/sleep", {"level": level, "mode": mode})
-        self._engine.note_pause(True)
+        with noting_pause(self._engine, clears_cache=level > 0):
+            await self._call("POST", "/sleep", {"level": level, "mode": mode})
 
     async def wake(self, tags: Sequence[str]) -> None:
         await self._call("POST", "/wake_up", {"tags": list(tags)})
@@ -61,7 +62,10 @@ class _HttpControls(Controls, ABC):
 
     async def reset_prefix_cache(self, *, running: bool, external: bool) -> bool:
         query = {"reset_running_requests": _flag(running), "reset_external": _flag(external)}
-        return (await self._call("POST", "/reset_prefix_cache", query)).get("success") is True
+        reply = await self._call("POST", "/reset_prefix_cache", query)
+        if is_reset := reply.get("success") is True:
+            self._engine.note_cache_reset()
+        return is_reset
 
     async def name_weights(self, version: str) -> None:
         await self._call("POST", "/update_weight_version", body={"new_version": version})
@@ -178,6 +182,7 @@ class LinkControls(_HttpControls):
 
     async def load_weights(self, path: str, version: str) -> None:
         await self._call("POST", "/weights", body={"path": path, "version": version})
+        self._engine.note_cache_reset()
         self._engine.note_weights(version)
 
     def _advice(self, path: str) -> str:

@@ -15,6 +15,7 @@ import torch
 
 from gateway.engines.base import (
     FAILED_ENDINGS,
+    PAUSED,
     Delta,
     Engine,
     EngineRequest,
@@ -71,7 +72,7 @@ class LocalEngine(Engine):
         held = self._held = {} if self._held is None else self._held
         self.note_pause(True)
         if mode == "abort":
-            self.abort_all(FAILED_ENDINGS["abort"])
+            self.abort_all(PAUSED)
         elif mode == "wait":
             self._inbox.put(partial(self._set_frozen, False))
             while self._held is held and self.load > len(held):

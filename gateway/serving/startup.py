@@ -10,6 +10,7 @@ from typing import Literal
 
 from detok import Tokenizer
 from gateway.engines.base import Engine, LogprobsMode
+from gateway.engines.controls import ControlError
 from gateway.engines.model_info import LoadOptions, ModelInfo, load_tokenizer, loading_error
 from gateway.engines.vllm import installed
 from gateway.engines.vllm.arguments import check_environment
@@ -90,7 +91,7 @@ async def _load(options: OwnEngineOptions, prepare: PrepareModel) -> Engine:
         if kind == "vllm":
             return await _load_vllm(options, prepare)
         return await _load_local(options, prepare)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, ControlError) as error:
         raise loading_error(f"Cannot load {model}: {error}") from error
 
 
@@ -111,6 +112,7 @@ async def _load_vllm(options: OwnEngineOptions, prepare: PrepareModel) -> Engine
     try:
         if "generate" not in await core.client.get_supported_tasks_async():
             raise StartupError(f"vLLM cannot generate text with {options.model}.")
+        await engine.load_lora_modules()
         add_model(core.info)
     except BaseException:
         await engine.close()

@@ -19,7 +19,8 @@ ENFORCED_HERE = {
     "disable_log_stats", "generation_config", "hf_token", "kv_sharing_fast_prefill", "log_level",
     "logging_config", "max_num_queued_reqs", "max_num_queued_tokens", "model",
     "otlp_traces_endpoint", "override_generation_config", "served_model_name", "tokenizer",
-    "tokenizer_mode", "tokenizer_revision", "trust_remote_code",
+    "tokenizer_mode", "tokenizer_revision", "trust_remote_code", "enable_return_routed_experts",
+    "return_sampling_mask",
 }  # fmt: skip
 HARMLESS_VARIABLES = {
     "VLLM_CPU_KVCACHE_SPACE",  # The CPU platform reads it too.
@@ -131,6 +132,7 @@ def test_every_variable_that_only_the_front_end_reads_is_classified():
         ("--structured-outputs-config.reasoning_parser qwen3", "--reply-format"),
         ("--profiler-config.profiler cuda", "--profiler-config"),
         ("--tokenizer-mode mistral", "--tokenizer-mode mistral"),
+        ("--lora-modules sql=/sql", "--enable-lora"),
         ("--model other", "before the --"),
         ("--runner pooling", "only generates"),
         ("--api-key secret", "API server"),

@@ -10,9 +10,12 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import msgspec
+
 from gateway.errors import StartupError
 
-_NO_ROUTES = "tokenwire has none of vLLM's control routes."
+_NO_ROUTES = "tokenwire lacks vLLM's routes for it."
+_OWN_CONTROLS = "tokenwire's control routes are turned on by --admin-key."
 _NO_METRICS = "tokenwire does not publish vLLM's own metrics."
 _NOT_RETURNED = "tokenwire's replies have no field for it."
 _TEXT_ONLY = "tokenwire takes only text and ids."
@@ -27,7 +30,7 @@ REFUSED_OPTIONS = {
     "aggregate_engine_logging": _NO_METRICS,
     "allowed_local_media_path": _TEXT_ONLY,
     "allowed_media_domains": _TEXT_ONLY,
-    "aux_output_config": _NOT_RETURNED,
+    "aux_output_config": "For routed experts, give --enable-return-routed-experts.",
     "checkpoint_prepare_on_startup": _NO_ROUTES,
     "cudagraph_metrics": _NO_METRICS,
     "custom_histogram_buckets": _NO_METRICS,
@@ -40,7 +43,6 @@ REFUSED_OPTIONS = {
     "enable_mfu_metrics": _NO_METRICS,
     "enable_mm_embeds": _TEXT_ONLY,
     "enable_prompt_embeds": _TEXT_ONLY,
-    "enable_return_routed_experts": _NOT_RETURNED,
     "enable_trace_replay": "tokenwire's requests have no field for it.",
     "fault_tolerance_config": _NO_ROUTES,
     "interleave_mm_strings": _TEXT_ONLY,
@@ -55,7 +57,6 @@ REFUSED_OPTIONS = {
     "reasoning_parser": _OWN_PARSER,
     "reasoning_parser_plugin": _OWN_PARSER,
     "renderer_num_workers": _OWN_TOKENIZER,
-    "return_sampling_mask": _NOT_RETURNED,
     "show_hidden_metrics_for_version": _NO_METRICS,
     "shutdown_timeout": "Use tokenwire's --drain-timeout.",
     "stream_interval": "tokenwire sends every step, and merges steps only for a slow reader.",
@@ -63,7 +64,7 @@ REFUSED_OPTIONS = {
 """Why each option may have only its default value."""
 
 REFUSED_VARIABLES = {
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": _NO_ROUTES,
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": _OWN_CONTROLS,
     "VLLM_BEAM_ALWAYS_CONSTRAIN_OUTPUT": _OWN_PARSER,
     "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT": _OWN_TOKENIZER,
     "VLLM_COMPUTE_NANS_IN_LOGITS": _NO_METRICS,
@@ -82,7 +83,7 @@ REFUSED_VARIABLES = {
     "VLLM_MAX_STOP_STRINGS": _OWN_LIMITS,
     "VLLM_MAX_TOKENIZE_TOKENS": _OWN_LIMITS,
     "VLLM_REQUEST_BODY_LOG_LEVEL": _OWN_LOG,
-    "VLLM_SERVER_DEV_MODE": _NO_ROUTES,
+    "VLLM_SERVER_DEV_MODE": _OWN_CONTROLS,
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "Name the model with --served-model-name.",
     "VLLM_SYSTEM_START_DATE": _OWN_TOKENIZER,
     "VLLM_TOOL_JSON_ERROR_AUTOMATIC_RETRY": _OWN_PARSER,
@@ -91,6 +92,22 @@ REFUSED_VARIABLES = {
     "VLLM_USE_RUST_FRONTEND": _OWN_API,
 }
 """Why each environment variable must be unset or off."""
+
+
+class LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    """One value of --lora-modules, which is an argument of vLLM's API server."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+
+
+def _lora_module(text: str) -> LoraModule:
+    if text.lstrip().startswith("{"):
+        return msgspec.json.decode(text, type=LoraModule)
+    name, path = text.split("=", 1)
+    return LoraModule(name, path)
 
 
 def check_environment(api_keys: Collection[str]) -> None:
@@ -115,12 +132,13 @@ def parse(
     trust_remote_code: bool = False,
     logprobs_mode: str | None = None,
 ) -> Any:
-    """vLLM's `AsyncEngineArgs`. This also sets up vLLM's logging, as `vllm serve` does."""
+    """vLLM's `AsyncEngineArgs`, and `lora_modules` on it. This also sets up vLLM's logging."""
     from vllm import AsyncEngineArgs
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vLLM"))
+    parser.add_argument("--lora-modules", nargs="+", type=_lora_module, default=[])
     # One word each, as the parser puts the contents of a --config file after the first word.
     ours = {
         "model": model,
@@ -153,8 +171,12 @@ def parse(
     for name, value in ours.items():
         if value and getattr(given, name) != value:
             raise _refusal(_flag(name), "It differs from the one before the --.")
+    if given.lora_modules and not given.enable_lora:
+        raise _refusal("--lora-modules", "Add --enable-lora.")
     configure_logging_from_args(given)
-    return AsyncEngineArgs.from_cli_args(given)
+    options = AsyncEngineArgs.from_cli_args(given)
+    options.lora_modules = given.lora_modules
+    return options
 
 
 def make_config(options: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from gateway.engines.checkpoints import Checkpoints
 from gateway.engines.model_info import LoadOptions, ModelInfo
 from gateway.engines.vllm import arguments
 from gateway.engines.vllm.processes import isolate_children
@@ -60,6 +61,8 @@ class Core:
         envs.enable_envs_cache()  # As the core does. Each request reads five variables.
 
         loaded = config.model_config
+        self.checkpoints = Checkpoints(model, options.revision)
+        self.lora_modules: list[arguments.LoraModule] = options.lora_modules
         self.info = ModelInfo(
             names=list(options.served_model_name or [model]),
             root=model,

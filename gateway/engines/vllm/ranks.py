@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 _TICKS = 20
@@ -14,7 +15,8 @@ class RankWatch:
     Silence is counted in ticks of the event loop, so that a stall of ours counts only once.
     """
 
-    def __init__(self, client: Any, stall_timeout: float) -> None:
+    def __init__(self, client: Any, stall_timeout: float, is_loading: Callable[[], bool]) -> None:
+        self._is_loading = is_loading
         self._client = client
         self._tick = stall_timeout / _TICKS
         self._silent_ticks = dict.fromkeys(client.get_engine_ranks(), 0)
@@ -36,7 +38,7 @@ class RankWatch:
                     if rank in probes and probes[rank].done():  # A paused rank answers too.
                         probes.pop(rank).exception()
                         silent_ticks[rank] = 0
-                    is_busy = client.engine_inflight[identity] > 0
+                    is_busy = client.engine_inflight[identity] > 0 and not self._is_loading()
                     silent_ticks[rank] = silent_ticks[rank] + 1 if is_busy else 0
                     if silent_ticks[rank] > _TICKS + 1:
                         return int(rank)

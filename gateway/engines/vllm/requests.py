@@ -39,11 +39,14 @@ class RequestConverter:
         self._delta_output = RequestOutputKind.DELTA
         self._refusals = (VLLMClientError, ValueError, TypeError, NotImplementedError)
         self._last: tuple[EngineRequest, Any] | None = None
+        self._last_adapter: Any = None
 
-    def convert(self, request: EngineRequest) -> Any:
+    def convert(self, request: EngineRequest, adapter: Any) -> Any:
         """vLLM's form of the request, or the `Failure` that says why it has none."""
+        if adapter is not self._last_adapter:  # It may have taken the last one's name.
+            self._last, self._last_adapter = None, adapter
         if self._last is None or not _are_choices_of_one_prompt(self._last[0], request):
-            self._last = (request, self._convert(request))
+            self._last = (request, self._convert(request, adapter))
             return self._last[1]
         if isinstance(first := self._last[1], Failure):
             return first
@@ -58,7 +61,7 @@ class RequestConverter:
             arrival_time=time.time(),
         )
 
-    def _convert(self, request: EngineRequest) -> Any:
+    def _convert(self, request: EngineRequest, adapter: Any) -> Any:
         if reason := self._why_the_config_forbids(request):
             return Failure(Fault.REFUSED, reason)
         values = msgspec.structs.asdict(request.sampling)
@@ -74,6 +77,7 @@ class RequestConverter:
                     **values, detokenize=False, output_kind=self._delta_output, skip_clone=True
                 ),
                 ("generate",),
+                lora_request=adapter,
                 priority=request.priority,
                 trace_headers=traceparent and {"traceparent": traceparent},
             )

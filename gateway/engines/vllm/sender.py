@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gateway.engines.base import EngineRequest, Failure, grammar_size
+from gateway.engines.vllm.adapters import Adapters
 from gateway.engines.vllm.core import Core
 from gateway.engines.vllm.requests import RequestConverter
 from gateway.pacing import take_turn
@@ -24,8 +25,11 @@ class Sender:
     makes no copies and no threads, and a request that is aborted meanwhile costs nothing more.
     """
 
-    def __init__(self, core: Core, on_failure: Callable[[str, Failure], None]) -> None:
+    def __init__(
+        self, core: Core, adapters: Adapters, on_failure: Callable[[str, Failure], None]
+    ) -> None:
         self._core = core
+        self._adapters = adapters
         self._on_failure = on_failure
         self._unsent: dict[str, EngineRequest | Failure] = {}
         self._quick: asyncio.Queue[str] = asyncio.Queue()
@@ -63,6 +67,10 @@ class Sender:
             self._aborts.append(request_id)
             self._has_aborts.set()
 
+    async def flush_aborts(self) -> None:
+        request_ids, self._aborts = self._aborts, []
+        await self._core.client.abort_requests_async(request_ids)
+
     async def _send_requests(
         self, queue: asyncio.Queue[str], thread: ThreadPoolExecutor | None
     ) -> None:
@@ -73,10 +81,11 @@ class Sender:
             await take_turn()  # Neither `get` nor a send yields unless it has to.
             result: Any = self._unsent.get(request_id)
             if isinstance(result, EngineRequest):
+                adapter = self._adapters.lent_to(request_id)
                 if thread:
-                    result = await loop.run_in_executor(thread, convert, result)
+                    result = await loop.run_in_executor(thread, convert, result, adapter)
                 else:
-                    result = convert(result)
+                    result = convert(result, adapter)
             if self._unsent.pop(request_id, None) is None:
                 continue
             if isinstance(result, Failure):
@@ -88,5 +97,4 @@ class Sender:
         while True:
             await self._has_aborts.wait()
             self._has_aborts.clear()
-            request_ids, self._aborts = self._aborts, []
-            await self._core.client.abort_requests_async(request_ids)
+            await self.flush_aborts()
