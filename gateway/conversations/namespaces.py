@@ -20,8 +20,10 @@ from gateway.conversations.digests import keys_of
 from gateway.conversations.turns import ID_TYPE, Turn, ids_in, turn_of
 
 _IDS_READ_BACK = 512
-_LONGEST_STOP = 256
+_LONGEST_TRIMMED = 256
 _LONGEST_REPLY = 16384
+_PROOFS_PER_MISS = 8
+"""A few replies miss with the right tokenizer too, such as one that continues a long text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +58,12 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
 def are_from(records: Iterable[bytes], tokenizer: Tokenizer, *, is_likely: bool) -> bool:
     """Whether records that name no tokenizer were made with this one.
 
-    A record has a reply's ids and the digest of its text, so one that decodes to that text is
-    proof. A reply with reasoning or calls proves nothing. If there are no others, it is enough
-    that this `is_likely`, or that some prompt's text is encoded to the same ids again.
+    A record has a reply's ids and the digest of its text, so decoding them is a test. Tokenizers
+    may share some ids, so nearly all must pass it. A reply with reasoning or calls cannot be
+    tested. If there are no others, it is enough that this `is_likely`, or that most prompts' texts
+    are encoded to the same ids again.
     """
-    is_refuted = False
+    tests, prompts = [], []
     for record in records:
         try:
             turn, ids = turn_of(record), ids_in(record)
@@ -68,22 +71,24 @@ def are_from(records: Iterable[bytes], tokenizer: Tokenizer, *, is_likely: bool)
             sampled = numpy.frombuffer(ids.sampled, ID_TYPE).tolist()
         except ValueError:
             continue
-        if turn.asked and not turn.details and len(sampled) <= _LONGEST_REPLY:
-            if any(
-                _says(turn, text) for text in _readings(prompt, sampled, tokenizer) if text.strip()
-            ):
-                return True
-            is_refuted |= not _says(turn, "")
-        is_likely = is_likely or _reads_back(prompt, tokenizer)
-    return is_likely and not is_refuted
+        is_plain = turn.asked and not turn.details and not _says(turn, "")
+        if is_plain and len(sampled) <= _LONGEST_REPLY:
+            tests.append(any(_says(turn, text) for text in _readings(prompt, sampled, tokenizer)))
+        prompts.append(_reads_back(prompt, tokenizer))
+    if tests:
+        is_exact = is_likely and any(tests) and all(prompts)
+        return is_exact or tests.count(True) >= _PROOFS_PER_MISS * tests.count(False)
+    return is_likely or prompts.count(True) > prompts.count(False)
 
 
 def _readings(prompt: list[int], sampled: list[int], tokenizer: Tokenizer) -> Iterator[str]:
-    """What the client may have got: all of it, less a stop string, or after a start of its own."""
-    text, before = tokenizer.decode(sampled), tokenizer.decode(prompt)
-    yield from (text[:end] for end in range(len(text), 0, -1)[:_LONGEST_STOP])
-    yield from (before[start:] + text for start in range(len(before)))
-    yield text.rpartition(">")[2]  # After an empty thought.
+    """What the client may have got: all of it, less a stop string or markup, or after its start."""
+    before = tokenizer.decode(prompt)
+    for skips in (True, False):
+        text = tokenizer.decode(sampled, skip_special_tokens=skips)
+        yield from (text[:end] for end in range(len(text), 0, -1)[:_LONGEST_TRIMMED])
+        yield from (text[start:] for start in range(len(text))[:_LONGEST_TRIMMED])
+        yield from (before[start:] + text for start in range(len(before)))
 
 
 def _says(turn: Turn, text: str) -> bool:
