@@ -293,6 +293,10 @@ class Engine(ABC):
         """Engines that started on different checkpoints all tell the same name for them."""
         return self.first_weights if told == FIRST_WEIGHTS else told
 
+    def origin_named(self, told: Origin) -> Origin:
+        weights = [(start, name and self.version_named(name)) for start, name in told.weights]
+        return Origin(weights, told.logprobs_mode)
+
     def note_weights(self, version: str) -> None:
         """Ids that are delivered from now on were sampled by these weights."""
         self.notes += 1

@@ -22,8 +22,10 @@ from gateway.engines.base import (
     Failure,
     Fault,
     Listener,
+    Origin,
     PackedScores,
     Sampling,
+    known_mode,
 )
 from gateway.engines.http_controls import LinkControls
 from gateway.engines.link_messages import (
@@ -32,9 +34,11 @@ from gateway.engines.link_messages import (
     PACKED_SCORES,
     PATH,
     SHORT_BYTES,
+    STATES,
     UNDECODABLE,
     VERSION,
     Hello,
+    PoolState,
     Step,
     are_sound,
     decode_step,
@@ -81,11 +85,14 @@ class LinkEngine(RemoteEngine):
         self._has_heard = asyncio.Event()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._told_version: str | None = None
+        self._state: PoolState | None = None
+        self._notes_at_check = 0
         self._settings: list[str] = []
         self._report: CacheReport | None = None
 
     async def open(self, health_timeout: float) -> None:
-        url = f"{self._server.url}{PATH}?version={VERSION}&{PACKED_SCORES}=1&{CACHE_REPORTS}=1"
+        wishes = "".join(f"&{name}=1" for name in (PACKED_SCORES, CACHE_REPORTS, STATES))
+        url = f"{self._server.url}{PATH}?version={VERSION}{wishes}"
         self._socket = socket = await self._server.session.ws_connect(
             url, max_msg_size=MAX_STEP_BYTES, autoping=False
         )
@@ -104,7 +111,7 @@ class LinkEngine(RemoteEngine):
             self.info = msgspec.msgpack.decode(hello.model, type=ModelInfo)
         except UNDECODABLE as error:
             raise UnfitError(f"its first message on the link cannot be read: {error}.") from None
-        self.weight_version = hello.weight_version or self.weight_version
+        self._on_step(Step(hello.weight_version, [], state=hello.state))
         self._settings = hello.settings
         self._spawn(self._read(socket))
         self._spawn(self._write(socket, hello.max_message_bytes - _ARRAY_HEADER_BYTES))
@@ -117,6 +124,22 @@ class LinkEngine(RemoteEngine):
 
     def cache_report(self) -> CacheReport | None:
         return self._report
+
+    @property
+    def may_be_frozen(self) -> bool:
+        return self.paused or bool(self._state and self._state.may_be_frozen)
+
+    async def wait_for_step(self) -> None:
+        """The engine checks its own scheduler. A pause that it has not borne out is dropped."""
+        if self._notes_at_check == self.notes:
+            self.note_pause(bool(self._state and self._state.is_paused))
+        self._notes_at_check = self.notes
+
+    def _mark_new_weights(self) -> None:
+        """An earlier release learns late of an update, so the boundary cannot be known."""
+        if self._state is None:
+            for request_id in list(self._listeners):
+                self._tell(request_id, Origin([(0, None), (None, self.weight_version)]))
 
     def submit(self, request: EngineRequest, listener: Listener) -> None:
         if request.sampling.prompt_logprobs is not None:
@@ -193,8 +216,18 @@ class LinkEngine(RemoteEngine):
             self.note_weights(step.weight_version)
         if step.deltas:
             self._deliver(step.deltas)
+        elif step.state:
+            self._on_state(step.state)
         else:  # It is no output, so it must not hide a hang.
             self._report = step.report
+
+    def _on_state(self, state: PoolState) -> None:
+        before, self._state = self._state or state, state
+        self.logprobs_mode = known_mode(state.logprobs_mode)
+        if state.cache_resets != before.cache_resets:
+            self.note_cache_reset()
+        self.note_pause(state.is_paused)
+        self.on_change()  # A link further up passes the rest on.
 
     async def _watch(self, socket: aiohttp.ClientWebSocketResponse, timeout: float) -> None:
         """Health checks take another connection, and so cannot tell that this one has died.

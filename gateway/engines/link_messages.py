@@ -32,6 +32,9 @@ PACKED_SCORES = "packed_scores"
 CACHE_REPORTS = "cache_reports"
 """One by which it asks for cache reports. An earlier gateway would take each for a sign of work."""
 
+STATES = "states"
+"""One by which it asks for each `PoolState`, and for the `Origin` of every request's ids."""
+
 SHORT_BYTES = 1 << 16
 """Whatever this much holds, it is decoded in a few milliseconds."""
 
@@ -45,6 +48,17 @@ _NIL = Raw(b"\xc0")
 _COUNT_BYTES = {0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4}
 
 
+class PoolState(msgspec.Struct, frozen=True):
+    """What the engines behind a link have in common."""
+
+    is_paused: bool = False
+    """Whether a request would have to wait."""
+    may_be_frozen: bool = False
+    """Whether any of them is paused."""
+    cache_resets: int = 0
+    logprobs_mode: str | None = None
+
+
 class Hello(msgspec.Struct):
     """The engine's first message."""
 
@@ -55,14 +69,17 @@ class Hello(msgspec.Struct):
     weight_version: str | None
     settings: list[str] = []
     """The fields of `Sampling` that it reads. It would skip any other without a word."""
+    state: PoolState | None = None
+    """An earlier engine tells none, nor any origin."""
 
 
 class Step(msgspec.Struct, array_like=True):
-    """What the engine has for this gateway's requests. One with no deltas is a cache report."""
+    """What the engine has for this gateway's requests. With no deltas: a state or a report."""
 
     weight_version: str | None
     deltas: list[Delta]
     report: CacheReport | None = None
+    state: PoolState | None = None
 
 
 class BadCommand(msgspec.Struct):

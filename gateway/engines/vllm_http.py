@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 from collections import OrderedDict
 from time import monotonic
@@ -34,6 +33,7 @@ from gateway.engines.vllm_replies import (
 )
 from gateway.engines.vllm_reply_reader import ReplyReader
 from gateway.engines.vllm_requests import PendingRequest, RequestPayload
+from gateway.engines.vllm_watch import Watch
 from gateway.pacing import take_turn
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,8 @@ class VllmHttpEngine(RemoteEngine):
         self._unsent_bytes = 0
         self._next_batch: asyncio.Handle | None = None
         self._is_rust = False
-        self._tells_weights = True
-        self._weights_query: asyncio.Task[None] | None = None
         self._metrics = MetricsReader(server)
+        self._watch = Watch(self, server, self._metrics)
         self._metrics_query: asyncio.Task[None] | None = None
 
     async def open(self, health_timeout: float) -> None:
@@ -90,7 +89,7 @@ class VllmHttpEngine(RemoteEngine):
             if response.status in (403, 404):
                 raise UnfitError(f"it does not serve {_ROUTE}. Start vLLM with --enable-scale-out.")
         self._is_rust = "rust_frontend_version" in (await self._server.get("/version") or {})
-        await self._read_weights()
+        await self._watch.start()
 
     async def close(self) -> None:
         self._waiting.clear()
@@ -98,11 +97,8 @@ class VllmHttpEngine(RemoteEngine):
 
     async def is_healthy(self) -> bool:
         healthy = await super().is_healthy()
-        # The core answers this between its steps, which may take longer than a health check may.
-        is_asking = self._weights_query and not self._weights_query.done()
-        if healthy and self._tells_weights and not is_asking:
-            self._weights_query = self._spawn(self._read_weights())
-        if healthy:
+        if healthy:  # The core answers between its steps, which may take longer than a check may.
+            self._watch.refresh()
             self.refresh_report()
         return healthy
 
@@ -115,13 +111,13 @@ class VllmHttpEngine(RemoteEngine):
     def cache_report(self) -> CacheReport | None:
         return self._metrics.report
 
-    async def _read_weights(self) -> None:
-        with contextlib.suppress(aiohttp.ClientError, OSError, UnfitError):  # Checks judge those.
-            weights = await self._server.get("/weight_info")
-            self._tells_weights = weights is not None  # Only a server set up for updates does.
-            version = (weights or {}).get("weight_version")
-            if version and isinstance(version, str):
-                self.weight_version = version
+    def note_pause(self, is_paused: bool) -> None:
+        if is_paused and not self.paused:
+            self._watch.on_pause()
+        super().note_pause(is_paused)
+
+    def _mark_new_weights(self) -> None:
+        self._watch.on_new_weights()
 
     async def wait_for_step(self) -> None:
         """The front end answers /health by itself, but passes this one to the scheduler."""
@@ -142,6 +138,7 @@ class VllmHttpEngine(RemoteEngine):
             self.note_pause(reason == "sleeping")
 
     def _start(self, request: EngineRequest) -> None:
+        self._watch.marks.watch_for_silence()
         self._queue(PendingRequest(request))
 
     def _cancel(self, request_id: str) -> None:
@@ -205,6 +202,8 @@ class VllmHttpEngine(RemoteEngine):
         except Exception:
             log.exception("Cannot read the reply of %s.", self.name)
             failure = UNREADABLE
+        if failure and failure is not _UNREACHABLE and request_id in self._listeners:
+            failure = await self._watch.explain(failure)
         # Descriptors come free all the time.
         if failure is _SHORTAGE and pending.retries < _RETRIES:
             pending.retries += 1
@@ -234,19 +233,16 @@ class VllmHttpEngine(RemoteEngine):
             if response.status != 200:
                 return await _refusal(response)
             if not pending.needs_prompt_scores:
-                await ReplyReader(self, pending).read(response)
-                return _CUT
+                return await ReplyReader(self, self._watch, pending).relay(response) or _CUT
             is_wanted = request.wants_experts and request.sampling.max_tokens == 1
             experts = ExpertsReader(self, request.id if is_wanted else None)
             chunk, pending.prompt_scores = await self._read_scores(request, response, experts)
         pending.cached_tokens = chunk.cached_tokens
         if request.sampling.max_tokens > 1:
             return None
-        reader = ReplyReader(self, pending)
+        reader = ReplyReader(self, self._watch, pending)
         reader.experts = experts
-        reader.on_chunk(chunk)
-        reader.deliver_last()
-        return _CUT
+        return await reader.relay(chunk) or _CUT
 
     async def _read_scores(
         self, request: EngineRequest, response: aiohttp.ClientResponse, experts: ExpertsReader

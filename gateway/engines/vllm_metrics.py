@@ -34,6 +34,9 @@ _SAMPLE = re.compile(
     rb"\nvllm:(cache_config_info|prompt_tokens(?:_cached)?_total|num_requests_(?:running|waiting))"
     rb"(\{.*\})? +(\S+)"
 )
+_CONTROL_CALLS = re.compile(
+    rb'\nhttp_requests_total\{(?=.*status="2).*handler="/(pause|sleep|resume|wake_up)".*\} +(\S+)'
+)
 _LABEL = re.compile(rb'[{,] ?(engine|enable_prefix_caching|kv_cache_size_tokens)="(\w*)"')
 
 
@@ -44,6 +47,8 @@ class MetricsPage:
         self._sums: Counter[bytes] = Counter()
         self._capacities: dict[bytes | None, int] = {}
         """By rank, as several API servers may each state the same cache."""
+        self.open_pauses = 0
+        """The calls that have paused the server, less those that have resumed it."""
         self._size = 0
         self._rest = b"\n"
         """The start of a line whose end has not come, with the break before it."""
@@ -60,6 +65,8 @@ class MetricsPage:
                 self._add_cache(dict(_LABEL.findall(labels)))
             else:
                 self._sums[name] += _count(value)
+        for route, value in _CONTROL_CALLS.findall(text, 0, end):
+            self.open_pauses += _count(value) * (1 if route in (b"pause", b"sleep") else -1)
 
     def finish(self) -> CacheReport:
         self.feed(b"\n")
@@ -93,6 +100,7 @@ class MetricsReader:
 
     def __init__(self, server: Server) -> None:
         self.report: CacheReport | None = None
+        self.open_pauses = 0
         self._server = server
         self._misses = 0
         self._asked_at = -math.inf
@@ -120,4 +128,5 @@ class MetricsReader:
             async for data in response.content.iter_chunked(_MAX_LINE_BYTES):
                 await take_turn()
                 page.feed(data)
+        self.open_pauses = page.open_pauses
         return page.finish()

@@ -13,6 +13,7 @@ import numpy
 from gateway.engines.base import (
     FAILED_ENDINGS,
     LOWEST_LOGPROB,
+    PAUSED,
     Count,
     Failure,
     Fault,
@@ -47,13 +48,14 @@ class _Logprobs(msgspec.Struct, gc=False):
 
 class _WeightVersion(msgspec.Struct, gc=False):
     version: str | None = None
+    start: Count = 0
 
 
 class _ChunkChoice(msgspec.Struct, gc=False):
     token_ids: list[TokenId] | None = None
     finish_reason: Literal["stop", "length", "repetition", "abort", "error"] | None = None
     logprobs: _Logprobs | None = None
-    weight_versions: list[_WeightVersion] | None = None
+    weight_versions: Annotated[list[_WeightVersion], msgspec.Meta(max_length=1 << 14)] | None = None
     sampling_mask: list[list[TokenId]] | None = None
     routed_experts: Any = None
 
@@ -189,6 +191,8 @@ def _info_of(position: _Position, width: int) -> TokenInfo:
 def failure_of(status: int | str | None, message: str) -> Failure:
     if status in (400, 404, 413, 422):
         return Failure(Fault.REFUSED, message[:500] or "The engine refused this request.")
+    if status == 503 and "is paused" in message:
+        return PAUSED
     if status in (401, 403, 429, 503):
         return Failure(Fault.UNAVAILABLE, "The engine takes no requests at present.")
     return FAILED_ENDINGS["error"]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from time import monotonic
+
 import aiohttp
 
-from gateway.engines.base import FAILED_ENDINGS, Delta, Engine
+from gateway.engines.base import FAILED_ENDINGS, Delta, Engine, Failure, Fault
 from gateway.engines.body_reader import BodyReader
 from gateway.engines.vllm_experts import ExpertsReader
+from gateway.engines.vllm_marks import Output
 from gateway.engines.vllm_replies import (
     MAX_CHUNK_BYTES,
     PIECE_BYTES,
@@ -15,6 +18,7 @@ from gateway.engines.vllm_replies import (
     failure_of,
 )
 from gateway.engines.vllm_requests import PendingRequest
+from gateway.engines.vllm_watch import Watch
 
 _OTHER_LINES = (b":", b"event:", b"id:", b"retry:")
 
@@ -29,16 +33,27 @@ class ReplyReader(BodyReader):
     __slots__ = (
         "_cached_tokens",
         "_engine",
+        "_failure",
         "_id",
         "_last",
+        "_marks",
+        "_output",
         "_prompt_scores",
         "_rest",
+        "_spans",
+        "_started",
+        "_watch",
         "_width",
         "experts",
     )
 
-    def __init__(self, engine: Engine, pending: PendingRequest) -> None:
+    def __init__(self, engine: Engine, watch: Watch, pending: PendingRequest) -> None:
         super().__init__()
+        self._watch, self._marks = watch, watch.marks
+        self._output = Output(pending.request.id)
+        self._spans: list[tuple[int, str | None]] = []
+        self._started = monotonic()
+        self._failure: Failure | None = None
         self._engine = engine
         self._id = pending.request.id
         self._width = pending.request.sampling.logprobs
@@ -49,17 +64,27 @@ class ReplyReader(BodyReader):
         self._rest = bytearray()
         """The start of a line whose end has not come."""
 
-    async def read(self, response: aiohttp.ClientResponse) -> None:
+    async def relay(self, reply: aiohttp.ClientResponse | Chunk) -> Failure | None:
+        """Deliver all of it. Returns the failure that it ended with, if that may be a pause."""
+        self._marks.open(self._output)
         try:
-            await super().read(response)
+            try:
+                if isinstance(reply, Chunk):
+                    self.on_chunk(reply)
+                else:
+                    await self.read(reply)
+            finally:
+                self._deliver_last()
+            await self._watch.settle(self._output)
         finally:
-            self.deliver_last()
+            self._marks.close(self._output)
+        return self._failure
 
-    def deliver_last(self, cached_tokens: int | None = None) -> None:
+    def _deliver_last(self, cached_tokens: int | None = None) -> None:
         if (delta := self._last) is not None:
             self._last, known = None, self._cached_tokens
             delta.cached_tokens = cached_tokens if known is None else known
-            self._engine._deliver((delta,))
+            self._marks.take_last(self._output, delta, self._spans)
 
     def on_body(self, data: bytes) -> None:
         lines = data.split(b"\n")
@@ -81,19 +106,18 @@ class ReplyReader(BodyReader):
 
     def _on_other_line(self, line: bytes) -> None:
         if line in (b"data: [DONE]", b"data:[DONE]"):
-            self.deliver_last()
+            self._deliver_last()
             self.expect_end()
         elif line and not line.startswith(_OTHER_LINES):  # To skip it might be to skip an id.
             raise ValueError("A line is not an event.")
 
     def on_chunk(self, chunk: Chunk) -> None:
         if self._last is not None:
-            self.deliver_last(chunk.cached_tokens)
+            self._deliver_last(chunk.cached_tokens)
             return
         if not chunk.choices:
             if error := chunk.error:
-                self._engine._fail(self._id, failure_of(error.code, error.message))
-                self.expect_end()
+                self._end_with(failure_of(error.code, error.message))
             return
         choice = chunk.choices[0]
         delta = Delta(self._id, choice.token_ids or [])
@@ -105,13 +129,25 @@ class ReplyReader(BodyReader):
             self.experts.feed(choice.routed_experts)
         if self._prompt_scores is not None and delta.token_ids:
             delta.prompt_scores, self._prompt_scores = self._prompt_scores, None
-        if (reason := choice.finish_reason) is not None:
-            if choice.weight_versions and (version := choice.weight_versions[-1].version):
-                self._engine.weight_version = version
-            delta.failure = FAILED_ENDINGS.get(reason)
-            delta.finish_reason = None if delta.failure else reason
+        if (reason := choice.finish_reason) is None:
+            self._marks.take(self._output, delta)
+            return
+        self._spans = [
+            (span.start, span.version and self._engine.version_named(span.version))
+            for span in choice.weight_versions or ()
+        ]
+        if self._spans and (version := self._spans[-1][1]):
+            self._watch.on_last_chunk(version, self._started)
+        if failure := FAILED_ENDINGS.get(reason):
+            self._marks.take_last(self._output, delta, self._spans)
+            self._end_with(failure)
+        else:
+            delta.finish_reason, self._last = reason, delta
             self.expect_end()
-            if delta.finish_reason:
-                self._last = delta
-                return
-        self._engine._deliver((delta,))
+
+    def _end_with(self, failure: Failure) -> None:
+        if failure.fault is Fault.UNAVAILABLE:
+            self._failure = failure
+        else:
+            self._engine._fail(self._id, failure)
+        self.expect_end()

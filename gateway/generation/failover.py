@@ -148,13 +148,13 @@ class FailoverRequest:
 
     def follow(self, origin: Origin | None = None) -> None:
         """Mark the output with what the engine was as it got the request, and with its news."""
-        if not (submission := self._submission):
+        if not ((submission := self._submission) and (engine := self._engine)):
             return
         first, submission.origin = submission.origin, None
         start, length = self._length_at_submit, len(self._output)
         if first:
             self._lineage.mark_mode(start, None)
-        for each in filter(None, (first, origin)):
+        for each in map(engine.origin_named, filter(None, (first, origin))):
             self._lineage.follow(each, given=self._given, first=start, length=length)
 
     def close(self) -> None:
@@ -164,14 +164,10 @@ class FailoverRequest:
             dispatcher.end(submission, len(self._output) - self._given - self.to_replay)
 
     def is_interrupted(self, failure: Failure) -> bool:
-        """Whether `failure` is only a pause. An engine that is out of the pool will not resume."""
-        engine = self._engine
-        if failure.fault is not Fault.UNAVAILABLE or engine not in self._runtime.pool.ready:
-            return False
-        assert engine is not None
+        """Whether `failure` is only a pause."""
         has_grown = len(self._output) > self._length_at_submit
         is_fruitless = self._fruitless_pauses >= _MAX_FRUITLESS_PAUSES and not has_grown
-        return (failure.is_pause or engine.paused) and not is_fruitless
+        return self._runtime.pool.is_pause(failure, self._engine) and not is_fruitless
 
     def go_on_after_pause(self, failure: Failure, listener: Listener) -> None:
         """With any engine that runs, or with the first that resumes. Raises if it cannot."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from fastapi import WebSocket
 from msgspec.structs import asdict
 
 from gateway.engines.base import (
+    PAUSED,
     Delta,
     EngineRequest,
     Failure,
@@ -23,7 +26,9 @@ from gateway.engines.base import (
 from gateway.engines.link_messages import (
     CACHE_REPORTS,
     PACKED_SCORES,
+    STATES,
     BadCommand,
+    PoolState,
     Step,
     read_commands,
 )
@@ -33,9 +38,9 @@ from gateway.generation.dispatcher import Submission
 from gateway.generation.job import Job
 from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
+from gateway.http.link_state import StateReader
 from gateway.pacing import take_turn
 from gateway.protocols.common import decode_sampler
-from gateway.scheduling.pool import trusted
 from gateway.serving.models import ServedModel
 from schemas.link import LinkRequest
 
@@ -56,7 +61,17 @@ _encode = msgspec.msgpack.Encoder().encode
 class _LinkedRequest:
     submission: Submission
     held_bytes: int
+    on_error: Callable[[ApiError], None]
     output_tokens: int = 0
+
+    def hold_began(self) -> None:
+        """It waits here only for an earlier gateway, which cannot be told of a pause."""
+
+    def hold_ended(self, seconds: float) -> None:
+        return
+
+    def end(self, error: ApiError) -> None:
+        self.on_error(error)
 
 
 class Link:
@@ -69,6 +84,9 @@ class Link:
         self._owner = exchange.owner
         self._socket = socket
         self._reads_packed = PACKED_SCORES in socket.query_params
+        self._reads_states = STATES in socket.query_params
+        self._states = StateReader(model.pool)
+        self._told: tuple[PoolState, str | None] | None = None
         self._running: dict[str, _LinkedRequest] = {}
         """By the gateway's id for a request."""
         self._step: list[Delta] = []
@@ -83,9 +101,12 @@ class Link:
         tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
         if CACHE_REPORTS in self._socket.query_params:
             tasks.append(asyncio.create_task(self._report()))
+        self._model.pool.watchers.append(self._tell_state)
         try:
+            self._tell_state()
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self._model.pool.watchers.remove(self._tell_state)
             for task in tasks:
                 task.cancel()
             for request_id in list(self._running):
@@ -146,6 +167,14 @@ class Link:
                 self._has_step.set()
             await asyncio.sleep(_REPORT_SECONDS)
 
+    def _tell_state(self) -> None:
+        state, version = self._states.read(), self._model.pool.weight_version
+        if self._reads_states and (state, version) != self._told:
+            self._told = state, version
+            self._pack()
+            self._queue(Step(version, [], state=state))
+            self._has_step.set()
+
     def _pack(self) -> None:
         deltas, self._step = self._step, []
         self._runtime.counters.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
@@ -177,8 +206,15 @@ class Link:
         """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
         pool, (request,) = self._model.pool, job.requests
-        if not (engines := trusted(pool.candidates(request))):
-            raise no_engine()
+        engines = pool.candidates(request)
+        if not pool.must_wait(engines):
+            if not engines:
+                raise no_engine()
+        elif self._reads_states:  # That gateway may have another engine, which runs.
+            self._told = None
+            self._tell_state()
+            self._send_failure(their_id, PAUSED)
+            return
         grammar = request.sampling.structured_outputs
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)
         budget.take(self._owner, size)
@@ -188,7 +224,9 @@ class Link:
             budget.give_back(self._owner, size)
             raise
         dispatcher, submission = self._model.dispatcher, Submission(request, self._owner)
-        running = self._running[their_id] = _LinkedRequest(submission, size)
+        running = self._running[their_id] = _LinkedRequest(
+            submission, size, partial(self._refuse, their_id)
+        )
 
         wants_experts = request.wants_experts
 
@@ -197,6 +235,10 @@ class Link:
                 delta = self._send_experts_ahead(their_id, delta, wants_experts)
             if not running.output_tokens or delta.cached_tokens is not None:
                 dispatcher.hear(submission, delta)
+                if self._reads_states and (origin := submission.origin):
+                    submission.origin = None
+                    self._step.append(Delta(their_id, [], origin=origin))
+                    self._has_step.set()
             running.output_tokens += len(delta.token_ids)
             delta.request_id = their_id
             if not self._step:
@@ -205,12 +247,15 @@ class Link:
             if delta.finish_reason or delta.failure:
                 if delta.failure and delta.failure.fault is Fault.LOCAL:  # Ours, not the gateway's.
                     delta.failure = Failure(Fault.UNAVAILABLE, delta.failure.message)
+                elif delta.failure and pool.is_pause(delta.failure, submission.ticket.engine):
+                    delta.failure = PAUSED
                 self._end(their_id)
 
         wants_scores = request.sampling.prompt_logprobs is not None
         on_delta = self._with_prompt_scores(listener) if wants_scores else listener
-        dispatcher.submit(submission, engines, on_delta)
-        submission.drop_prompt()
+        dispatcher.submit_when_running(submission, on_delta, running)
+        if submission.ticket.engine is not None:
+            submission.drop_prompt()
 
     def _send_experts_ahead(self, their_id: str, delta: Delta, are_wanted: bool) -> Delta:
         """Many rows go in messages of their own. This gives the delta to send after them."""
@@ -272,7 +317,11 @@ class Link:
 
     def _refuse(self, their_id: str, error: ApiError) -> None:
         fault = Fault.REFUSED if error.status in (400, 404) else Fault.UNAVAILABLE
-        self._step.append(Delta(their_id, [], failure=Failure(fault, error.message)))
+        self._end(their_id)
+        self._send_failure(their_id, Failure(fault, error.message))
+
+    def _send_failure(self, their_id: str, failure: Failure) -> None:
+        self._step.append(Delta(their_id, [], failure=failure))
         self._has_step.set()
 
     def _end(self, their_id: str) -> None:

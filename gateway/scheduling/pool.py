@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from gateway.engines.base import Engine, EngineRequest
+from gateway.engines.base import Engine, EngineRequest, Failure, Fault
 from gateway.scheduling.scheduler import Scheduler
 
 
@@ -60,6 +60,12 @@ class Pool:
             if not (engine in tried or engine.exited.done())
             and (request.adapter is None or request.adapter in engine.adapters)
         ]
+
+    def is_pause(self, failure: Failure, engine: Engine | None) -> bool:
+        """Whether that is all the failure means. An engine that has left will not resume."""
+        if engine is None or engine not in self.ready:
+            return False
+        return failure.fault is Fault.UNAVAILABLE and (failure.is_pause or engine.paused)
 
     def must_wait(self, candidates: list[Engine]) -> bool:
         """Whether none of them runs, but an engine will once it has resumed or joined."""

@@ -107,8 +107,13 @@ class HealthChecks:
         return True
 
     async def _ask_scheduler(self, engine: Engine) -> None:
-        timeout = self._stall_timeout * (_PAUSED_FACTOR if engine.paused else 1)
-        await _unless_hung(engine, engine.wait_for_step(), timeout)
+        for rounds_left in reversed(range(_PAUSED_FACTOR)):
+            try:
+                await _unless_hung(engine, engine.wait_for_step(), self._stall_timeout)
+                return
+            except HungError:
+                if not (rounds_left and engine.paused):  # It may have paused since it was asked.
+                    raise
 
     async def _judge(self, engine: Engine, probe: Awaitable[bool]) -> _Verdict:
         try:

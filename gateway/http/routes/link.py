@@ -13,6 +13,7 @@ from gateway.engines.link_messages import PATH, VERSION, Hello
 from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
 from gateway.http.link import Link
+from gateway.http.link_state import StateReader
 from gateway.serving.models import Models
 
 _POLL_SECONDS = 0.02
@@ -27,7 +28,8 @@ def make_router(models: Models, clients: Clients) -> APIRouter:
         model = models.default
         info = msgspec.Raw(msgspec.msgpack.encode(model.info))
         limit, settings = exchange.limits.max_body_bytes, list(Sampling.__struct_fields__)
-        hello = Hello(VERSION, info, limit, model.pool.weight_version, settings)
+        state = StateReader(model.pool).read()
+        hello = Hello(VERSION, info, limit, model.pool.weight_version, settings, state)
         await socket.accept()
         exchange.status = 101
         # A drain waits for the last steps, and for the close after them.
