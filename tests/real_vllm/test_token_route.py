@@ -130,9 +130,8 @@ def test_sampling_masks_equal_those_of_vllm_serve():
     """Only the real runner makes them, and only for a server that takes no greedy request."""
     options = ("--max-model-len", "64", "--max-num-batched-tokens", "32", "--max-num-seqs", "2")
     options += ("--return-sampling-mask", "--logprobs-mode", "processed_logprobs")
-    env = standin("real") | {"VLLM_SERVER_DEV_MODE": "1"}
     with (
-        vllm_serve(*options, env=env) as engine,
+        vllm_serve(*options, env=standin("real")) as engine,
         tokenwire("--upstream", engine.ready().url, *PATIENT) as gateway,
     ):
         gateway.ready().http.timeout = engine.http.timeout = 300
