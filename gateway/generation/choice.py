@@ -228,7 +228,7 @@ class Choice:
         if self._generation.job.wants_masks:
             self._add_masks(update, delta)
         if update.finish_reason:
-            self._finish(update, len(delta.token_ids) - len(update.token_ids))
+            self._finish(update)
             return False
         fast_path = self._sink.update(update)
         self._fast_path = None if self._has_masks else fast_path
@@ -294,7 +294,7 @@ class Choice:
         if self._has_masks and update.infos is None:
             update.infos = infos[:count] if len(infos) >= count else [_NO_INFO] * count
 
-    def _finish(self, update: Update, unused_ids: int = 0) -> None:
+    def _finish(self, update: Update) -> None:
         if self._generation.job.scores_only:
             del self.output[:]
             infos: list[TokenInfo] | None = None if update.infos is None else []
@@ -306,7 +306,7 @@ class Choice:
             self._generation.finish_choice(update)
         else:
             then = partial(self._report_end, update)
-            self._experts.finish(update.provenance, self._request.engine, unused_ids, then)
+            self._experts.finish(update.provenance, self._request.engine, then)
 
     def _report_end(self, update: Update) -> None:
         """It may be called from a later step than the one that ended the output."""

@@ -81,12 +81,9 @@ class RoutedExperts:
             self._job.extra_bytes += file.write(new)
 
     def finish(
-        self, provenance: Provenance, engine: Engine | None, unused: int, then: Callable[[], None]
+        self, provenance: Provenance, engine: Engine | None, then: Callable[[], None]
     ) -> None:
-        """Put the file in `provenance`, and call `then`: at once, or when the engine has answered.
-
-        The engine's last delta had `unused` ids past the end of the output.
-        """
+        """Put the file in `provenance`, and call `then`: at once, or once the engine answers."""
         if engine is not None and self._kind is not None:
             engine.gives_experts = True
         if engine is not None and self._can_ask(engine, provenance):
@@ -95,7 +92,7 @@ class RoutedExperts:
         again = self._made_again_before
         versions = {span.version for span in provenance.weight_versions if span.start <= again}
         if not again or (len(versions) == 1 and None not in versions):
-            provenance.routed_experts = self._npy(unused)
+            provenance.routed_experts = self._npy()
         then()
 
     def cancel(self) -> None:
@@ -120,8 +117,10 @@ class RoutedExperts:
                 self.add(delta.request_id, delta.routed_experts)
             if delta.finish_reason or delta.failure:
                 self._asked = None
-                if delta.finish_reason and _made_all(engine, provenance):
-                    provenance.routed_experts = self._npy(0)
+                if delta.finish_reason and self._request_id != delta.request_id:
+                    engine.gives_experts = False  # It has been restarted without them.
+                elif delta.finish_reason and _made_all(engine, provenance):
+                    provenance.routed_experts = self._npy()
                 then()
 
         request = self._request
@@ -133,12 +132,12 @@ class RoutedExperts:
         self._asked = engine, request.id
         engine.submit(request, listener)
 
-    def _npy(self, unused: int) -> bytes | None:
+    def _npy(self) -> bytes | None:
         file, kind, wanted = self._file, self._kind, self._rows_for(len(self._output))
         if file is None or kind is None:
             return None
-        # An engine that died may have given rows past the ids that it gave.
-        if self._rows < wanted or self._given > wanted + unused:
+        # Only a stop string ends an output before its engine does.
+        if self._rows < wanted or (self._given > wanted and not self._job.stop):
             self._give_up(f"there are {self._given} rows for {wanted} ids")
             return None
         file.truncate(NPY_HEADER_BYTES + wanted * kind.row_bytes)

@@ -94,6 +94,7 @@ def test_replies_equal_those_of_vllm_serve(server, reference, stream):
             assert reply_of(server, body) == reply_of(reference, body), body
 
 
+@pytest.mark.xdist_group("test_arguments")  # That worker has imported vLLM.
 def test_every_field_of_vllm_is_known(vllm_here):
     import vllm
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest

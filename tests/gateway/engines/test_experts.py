@@ -9,6 +9,7 @@ import pytest
 from gateway.engines.base import Fault
 from gateway.engines.experts import ExpertRows, read_npy_header
 from gateway.engines.vllm_replies import MAX_CHUNK_BYTES
+from harness.scripted import HANG, ScriptedVllm
 from harness.servers import PATIENT, tokenwire
 from tests.gateway.engines.peers import ask, scripted_link
 from tests.support.experts import encoded, routing
@@ -17,6 +18,18 @@ from tests.support.loops import in_a_loop
 PROMPT = list(range(10, 110)) * 10
 LAYERS = 1000
 """So many that the rows are over the limits on an event and on a delta of the link."""
+
+
+pytestmark = pytest.mark.xdist_group("experts")
+
+
+@pytest.fixture(scope="module")
+def _pair(toy_folder, toy):
+    """Not the one that other modules share, as a gateway remembers that an engine has experts."""
+    with ScriptedVllm(toy_folder, toy) as engine:
+        with tokenwire("--upstream", engine.url, *PATIENT) as gateway:
+            yield engine, gateway.ready()
+            assert "Traceback" not in gateway.log
 
 
 @pytest.fixture(scope="module")
@@ -111,3 +124,16 @@ def test_the_header_is_that_of_numpy(dtype):
     assert base64.b64encode(file).decode() == encoded(array)
     assert read_npy_header(file) == (rows.with_data(b""), 128)
     assert [read_npy_header(file[:length]) for length in (0, 5, 9, 127)] == [None] * 4
+
+
+def test_rows_are_fetched_for_an_output_that_a_stop_string_cuts(front, engine, ids):
+    def script(body):
+        prompt, said = body["token_ids"], ids("one two")
+        if body["sampling_params"]["max_tokens"] > 1:
+            return [*said, HANG]
+        return [chunk([9], "length", routed_experts=encoded(routing([*prompt, 9])))]
+
+    engine.script = script
+    choice_of(front, max_tokens=1)  # From this reply on, the engine is known to have experts.
+    choice = choice_of(front, max_tokens=20, stop="two")
+    assert choice["routed_experts"] == encoded(routing(PROMPT + ids("one two")))

@@ -146,6 +146,13 @@ def test_an_output_that_a_stop_string_cuts_has_its_rows(serve, ids, at_end):
     assert len(engine.requests) == 1 + at_end
 
 
+def test_rows_that_are_ahead_of_their_ids_are_cut_with_them(serve, ids):
+    said = ids("one two one one")
+    ahead = Delta("", [], routed_experts=ExpertRows.of(routing(PROMPT + said)))
+    experts = experts_of(serve([ahead, *said]), stop="two", max_tokens=len(said))
+    assert experts == routing(PROMPT + ids("one two")).tolist()
+
+
 @pytest.mark.parametrize("ending", [BREAK, HANG])
 def test_the_second_request_may_fail_or_lose_its_client(serve, ids, ending):
     gateway = serve(lambda request: ids("one two") if request.prompt == PROMPT else [ending])
@@ -165,6 +172,13 @@ def test_an_engine_without_experts_is_asked_once(serve, ids):
     choice = choice_of(gateway, stop="two", max_tokens=20)
     assert (choice["routed_experts"], choice["sampling_mask"]) == (None, None)
     assert len(gateway.engines[0].requests) == 1
+
+
+def test_an_engine_that_has_stopped_giving_experts_is_not_asked_again(serve, ids):
+    gateway = serve(ids("one two"))
+    gateway.engines[0].gives_experts = True
+    assert [experts_of(gateway, stop="two", max_tokens=20) for _ in range(2)] == [None] * 2
+    assert len(gateway.engines[0].requests) == 3
 
 
 def rows(count, layers=4):
