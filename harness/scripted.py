@@ -92,6 +92,7 @@ class ScriptedVllm(ScriptedControls):
         self.probe_timeout = 20.0
         self.tells_weights = False
         self.logprob = -0.5
+        self.probe_scores = [-0.5, -1.5]
         self.cached_tokens = None
         self.cache = None
         self.metrics = None
@@ -183,6 +184,8 @@ class ScriptedVllm(ScriptedControls):
         body = await request.json()
         if not (self.scale_out and body["token_ids"]):
             return web.Response(status=400 if self.scale_out else 403)
+        if body.get("request_id", "").startswith("tokenwire-probe-"):
+            return self._answer_probe()
         self.requests.append(body)
         self.headers.append(request.headers)
         self.running += 1
@@ -190,6 +193,14 @@ class ScriptedVllm(ScriptedControls):
             return await self._schedule(request, body)
         finally:
             self.running -= 1
+
+    def _answer_probe(self):
+        """A gateway's look at the kind of logprobs, which is left out of `requests`."""
+        if self.refuses_new or not self.probe_scores:
+            return error(503 if self.refuses_new else 400, "Scripted refusal.")
+        top = [{"token_id": i, "logprob": score} for i, score in enumerate(self.probe_scores)]
+        logprobs = {"content": [top[0] | {"top_logprobs": top}]}
+        return web.json_response({"choices": [{"token_ids": [0], "logprobs": logprobs}]})
 
     async def _schedule(self, request, body):
         if self.refuses_new:

@@ -26,6 +26,7 @@ _ARCHITECTURE = (
     "tie_word_embeddings",
 )
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
+_UNREADABLE = (OSError, ValueError, safetensors.SafetensorError)
 
 
 class Checkpoints:
@@ -34,16 +35,19 @@ class Checkpoints:
     def __init__(self, model: str, revision: str | None) -> None:
         self._revisions = {model: revision}
         self._architecture: dict[str, Any] = {}
-        with contextlib.suppress(OSError, ValueError):  # vLLM also loads from object stores.
-            self._architecture = _architecture_in(self._folder_of(model))
+        self._shapes: dict[str, list[int]] = {}
+        with contextlib.suppress(*_UNREADABLE):  # vLLM also loads from object stores.
+            folder = self._folder_of(model)
+            self._architecture = _architecture_in(folder)
+            self._shapes = _shapes_in(folder)
 
     def find(self, path: str) -> str:
         """The folder of `path`, which may be a Hub name that is in the cache. It reads files."""
         try:
             folder = self._folder_of(path)
             self._check_config(folder)
-            _check_files(folder)
-        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            self._check_tensors(_shapes_in(folder))
+        except _UNREADABLE as error:
             raise ControlRefusedError(f"Cannot load {path}: {error}") from None
         return str(folder)
 
@@ -64,6 +68,15 @@ class Checkpoints:
             if (ours := self._architecture.get(name, value)) != value:
                 raise ValueError(f"its {name} is {value!r}, and the served model's is {ours!r}.")
 
+    def _check_tensors(self, shapes: dict[str, list[int]]) -> None:
+        """A model may be saved in several layouts, so only a name's first part must be known."""
+        roots = {"model", "lm_head", *(name.partition(".")[0] for name in self._shapes)}
+        for name, shape in shapes.items() if self._shapes else ():
+            if name.partition(".")[0] not in roots:
+                raise ValueError(f"the served model has no tensor like {name}.")
+            if (ours := self._shapes.get(name, shape)) != shape:
+                raise ValueError(f"its {name} has the shape {shape}, and ours {ours}.")
+
 
 def _architecture_in(folder: Path) -> dict[str, Any]:
     config = _read_object(folder / "config.json")
@@ -72,17 +85,20 @@ def _architecture_in(folder: Path) -> dict[str, Any]:
     return {name: config[name] for name in _ARCHITECTURE if config.get(name) is not None}
 
 
-def _check_files(folder: Path) -> None:
-    """A trainer may still be writing them."""
+def _shapes_in(folder: Path) -> dict[str, list[int]]:
+    """Of its tensors, if they are safetensors. It raises if a trainer is still writing them."""
     if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise ValueError("it has no weight files.")
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise ValueError("it is a LoRA adapter. Load it as one, or merge it first.")
     shards = _read_object(folder / "model.safetensors.index.json").get("weight_map")
     listed = {folder / str(name) for name in shards.values()} if isinstance(shards, dict) else None
-    for file in listed or folder.glob("*.safetensors"):
-        with safetensors.safe_open(file, "numpy"):  # It compares the header with the file's size.
-            pass
+    shapes: dict[str, list[int]] = {}
+    for file in listed or folder.glob("model*.safetensors"):
+        with safetensors.safe_open(file, "numpy") as tensors:  # It checks the file's size too.
+            names = tensors.keys()
+            shapes |= {name: tensors.get_slice(name).get_shape() for name in names}
+    return shapes
 
 
 def _read_object(file: Path) -> dict[str, Any]:

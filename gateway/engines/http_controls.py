@@ -139,9 +139,18 @@ class _HttpControls(Controls, ABC):
 class StockControls(_HttpControls):
     """Of a `vllm serve`, with either front end."""
 
+    _has_failed_a_load = False
+
     async def load_weights(self, path: str, version: str) -> None:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-        await self._call("POST", "/collective_rpc", body=reload)
+        try:
+            # vLLM keeps the tensors of a load that failed, and uses them in the next one.
+            for _ in range(2 if self._has_failed_a_load else 1):
+                await self._call("POST", "/collective_rpc", body=reload)
+        except ControlError as error:
+            self._has_failed_a_load |= not isinstance(error, ControlRefusedError)
+            raise
+        self._has_failed_a_load = False
         try:
             if not await self.reset_prefix_cache(running=True, external=True):
                 raise ControlError("It cannot reset its prefix cache.")

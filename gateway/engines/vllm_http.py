@@ -24,6 +24,7 @@ from gateway.engines.remote import RemoteEngine, Server, UnfitError, read_short
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.vllm_experts import ExpertsReader
 from gateway.engines.vllm_metrics import MetricsReader
+from gateway.engines.vllm_probe import probe_logprobs_mode
 from gateway.engines.vllm_replies import (
     PIECE_BYTES,
     Chunk,
@@ -50,6 +51,7 @@ _MAX_UNSENT_BYTES = 32 << 20
 # One pass of the event loop opens or closes this many connections, and encodes about this much.
 _BATCH_REQUESTS = 32
 _BATCH_BYTES = 1 << 20
+_PROBE_SECONDS = 2.0  # A busy or paused engine joins before it has answered.
 _RETRIES = 30
 _RETRY_SECONDS = 0.1
 _LATE_SECONDS = 1.0
@@ -90,6 +92,8 @@ class VllmHttpEngine(RemoteEngine):
                 raise UnfitError(f"it does not serve {_ROUTE}. Start vLLM with --enable-scale-out.")
         self._is_rust = "rust_frontend_version" in (await self._server.get("/version") or {})
         await self._watch.start()
+        probe_mode = self._spawn(probe_logprobs_mode(self, self._server, _ROUTE))
+        await asyncio.wait([probe_mode], timeout=min(health_timeout / 2, _PROBE_SECONDS))
 
     async def close(self) -> None:
         self._waiting.clear()

@@ -7,10 +7,13 @@ import sys
 import threading
 import time
 
+import numpy
 import psutil
 import pytest
 
 from gateway.engines.base import CacheReport, EngineRequest, Fault, Sampling
+from gateway.engines.controls import ControlRefusedError
+from gateway.engines.experts import ExpertRows
 from gateway.engines.vllm.core import Core, CoreConfig
 from gateway.engines.vllm.engine import VllmEngine
 from gateway.generation.dispatcher import new_request_id
@@ -157,6 +160,39 @@ def test_a_burst_of_short_prompts_lets_the_loop_turn(engine, run, core, monkeypa
         assert len(set(seen)) == 20
 
     monkeypatch.setattr(core.inputs, "process_inputs", slow)
+    run(scenario())
+
+
+def test_a_long_load_is_no_hang_and_needs_a_pause(engine, run, core):
+    async def scenario():
+        process = psutil.Process(core.client.resources.engine_manager.processes[0].pid)
+        process.suspend()
+        try:
+            probe = asyncio.create_task(engine.wait_for_step())
+            loading = asyncio.create_task(engine.controls.load_weights(MODEL, "1"))
+            await asyncio.wait_for(probe, 60)
+            assert not loading.done()
+        finally:
+            process.resume()
+        with pytest.raises(ControlRefusedError, match="must be paused"):
+            await loading
+
+    run(scenario())
+
+
+def test_routed_experts_pass_through(engine, run, monkeypatch):
+    """No runner here gives any, so the step is a mock."""
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+    async def scenario():
+        request_id, last = submit(engine, [500])
+        rows = numpy.arange(12, dtype=numpy.uint8).reshape(2, 3, 2)
+        output = EngineCoreOutput(request_id, [7], finish_reason=FinishReason.LENGTH)
+        output.routed_experts = rows
+        engine._on_step(EngineCoreOutputs(outputs=[output]))
+        assert (await last).routed_experts == ExpertRows.of(rows)
+
+    monkeypatch.setattr(engine, "_has_extras", True)
     run(scenario())
 
 

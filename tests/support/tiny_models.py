@@ -46,6 +46,10 @@ class TinyModels:
         """A LoRA adapter, and a checkpoint of `base` with that merged in."""
         return self._call("adapter", base, f"{base}-adapter-{seed}", seed)
 
+    def patch(self, base, folder):
+        """Writes version 1 for vLLM's sparse_disk transfer. Gives a checkpoint with that applied."""
+        return self._call("patch", base, folder)
+
     def logprobs(self, path, prompt, output, temperature=1.0):
         return self._call("logprobs", path, prompt, output, temperature)
 
@@ -81,6 +85,20 @@ def adapter(base, folder, seed):
     return folder, f"{folder}-merged"
 
 
+def patch(base, folder):
+    from vllm.distributed.weight_transfer import sparse_disk_engine as sparse
+
+    network, name = transformers.LlamaForCausalLM.from_pretrained(base), "model.norm.weight"
+    weight, indices = network.get_parameter(name), torch.arange(0, 64, 2)
+    weight.data = weight.data.index_fill(0, indices, 3.0)
+    change = sparse.SparseWeightPatch(
+        name=name, indices=indices, values=weight[indices], full_shape=tuple(weight.shape)
+    )
+    sparse.save_sparse_patches([change], folder, 1)
+    network.save_pretrained(f"{base}-patched")
+    return f"{base}-patched"
+
+
 def logprobs(path, prompt, output, temperature):
     network = transformers.LlamaForCausalLM.from_pretrained(path)
     logits = network(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
@@ -88,6 +106,8 @@ def logprobs(path, prompt, output, temperature):
 
 
 if __name__ == "__main__":
+    replies, sys.stdout = sys.stdout, sys.stderr  # vLLM logs to standard output.
+
     import torch
     import transformers
     from safetensors.torch import save_file
@@ -96,4 +116,4 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(globals()[name](*arguments)), flush=True)
+        print(json.dumps(globals()[name](*arguments)), file=replies, flush=True)

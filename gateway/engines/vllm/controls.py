@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from gateway.engines.base import Engine
@@ -21,25 +22,30 @@ from gateway.engines.vllm.adapters import Adapters
 from gateway.engines.vllm.core import Core
 
 _T = TypeVar("_T")
+_LONGEST_CALL_SECONDS = 1800.0  # After that, the health checks judge the core as usual.
 _TRANSFER_FIELDS = {"init_weight_transfer_engine": "init_info", "update_weights": "update_info"}
 
 
 class CoreControls(Controls):
     """Refuses what would kill the core or give wrong output, which vLLM's own routes let pass."""
 
-    def __init__(self, engine: Engine, core: Core, adapters: Adapters) -> None:
+    def __init__(
+        self, engine: Engine, core: Core, adapters: Adapters, end: Callable[[str], None]
+    ) -> None:
+        self._end = end
         self._engine = engine
         self._core = core
         self._client = core.client
         self._adapters = adapters
         self._alone = asyncio.Lock()
+        self._busy_until = 0.0
         self._asleep: set[str] = set()
         self._has_whole_weights = True
 
     @property
     def is_busy(self) -> bool:
         """The core is on a call that may take minutes, and answers nothing else meanwhile."""
-        return self._alone.locked()
+        return monotonic() < self._busy_until
 
     async def state(self) -> ControlState:
         return ControlState(
@@ -53,7 +59,7 @@ class CoreControls(Controls):
             await self._call(self._client.pause_generation_async(mode, clear_cache))
 
     async def resume(self) -> None:
-        await self._call_alone(self._resume)
+        await self._call_alone(self._resume, seconds=0)
 
     async def sleep(self, level: int, mode: PauseMode) -> None:
         with noting_pause(self._engine, clears_cache=level > 0):
@@ -122,12 +128,23 @@ class CoreControls(Controls):
         self._check_weights_are_awake()
         if not await self._client.is_scheduler_paused_async():
             raise ControlRefusedError("The engine must be paused to load weights.")
-        self._has_whole_weights = False  # vLLM writes over them, layer by layer.
-        await self._client.collective_rpc_async("reload_weights", kwargs={"weights_path": folder})
+        await self._reload(folder)
         if not await self.reset_prefix_cache(running=True, external=True):
             raise ControlError("vLLM loaded the weights, but cannot reset its prefix cache.")
         await self._client.reset_encoder_cache_async()
         await self._finish_update(version)
+
+    async def _reload(self, folder: str) -> None:
+        """vLLM keeps the tensors of a load that failed, and uses them in the next one."""
+        has_failed, self._has_whole_weights = not self._has_whole_weights, False
+        try:
+            for _ in range(2 if has_failed else 1):
+                arguments = {"weights_path": folder}
+                await self._client.collective_rpc_async("reload_weights", kwargs=arguments)
+        except Exception as error:
+            if has_failed:  # Only a restart rids it of a tensor that fails every load.
+                self._end(f"vLLM has lost its weights, and cannot load {folder}: {error}")
+            raise
 
     async def _transfer(self, call: str, arguments: dict[str, Any], version: str | None) -> None:
         if call in ("start_weight_update", "update_weights"):
@@ -161,12 +178,18 @@ class CoreControls(Controls):
         if not self._has_whole_weights:
             raise ControlError("A load failed midway, so the engine stays paused. Load weights.")
 
-    async def _call_alone(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def _call_alone(
+        self, work: Callable[[], Awaitable[None]], seconds: float = _LONGEST_CALL_SECONDS
+    ) -> None:
         """No other such call comes between its steps, and it goes on if the caller leaves."""
 
         async def alone() -> None:
             async with self._alone:
-                await self._call(work())
+                self._busy_until = monotonic() + seconds
+                try:
+                    await self._call(work())
+                finally:
+                    self._busy_until = 0.0
 
         await asyncio.shield(alone())
 

@@ -58,7 +58,7 @@ class VllmEngine(Engine):
         self._cached_tokens = 0
         self._adapters = Adapters(core, lambda adapter: self._spawn(self._discard(adapter)))
         self._sender = Sender(core, self._adapters, self._on_unsent)
-        self.controls = self._controls = CoreControls(self, core, self._adapters)
+        self.controls = self._controls = CoreControls(self, core, self._adapters, self._exit)
         self.logprobs_mode = core.config.model_config.logprobs_mode
         self.gives_experts = core.config.aux_output_config.enable_return_routed_experts
         self._has_extras = self.gives_experts or core.config.model_config.return_sampling_mask
