@@ -20,13 +20,13 @@ from gateway.conversations.opening import Place
 from gateway.conversations.recorder import Recorder
 from gateway.conversations.replies import of_namespace
 from gateway.conversations.reply_fields import NOTES, RECORD, SAMPLE
-from gateway.conversations.reply_stores import Fields
+from gateway.conversations.reply_stores import Fields, cost_of
 from gateway.conversations.sample_tree import SampleTree
 from gateway.conversations.samples import Metadata
 from gateway.conversations.stores import Seen, name_of
 from gateway.conversations.turns import Tree, make_note, turn_of
 from gateway.errors import ApiError, BadRequestError
-from gateway.threads import run_sized
+from gateway.threads import ON_LOOP_BYTES, run_sized
 
 
 class Conversation:
@@ -90,7 +90,8 @@ class Conversation:
             async with tree_of([fields[RECORD] for fields in replies.values()], hold) as tree:
                 if not tree.turns:
                     raise not_found()
-                yield await run_sized(64 * len(replies), lambda: _samples_of(tree, replies)), None
+                size = sum(64 + cost_of(fields) // 64 for fields in replies.values())
+                yield await run_sized(size, lambda: _samples_of(tree, replies)), None
 
     async def exists(self) -> bool:
         """As a conversation, or as a stored reply."""
@@ -101,7 +102,7 @@ class Conversation:
     async def annotate(self, turn: str | None, metadata: dict[str, Any]) -> Metadata:
         """Merge `metadata` into the conversation's or a turn's, and give the result."""
         async with self.reading() as (samples, seen):
-            size = self.caller.work_size + 8 * len(samples.samples)
+            size = self.caller.work_size + ON_LOOP_BYTES  # What it merges with may be large.
             note, merged = await run_sized(size, lambda: samples.new_note(turn, metadata))
             # A turn's note lies with its own reply, so that every branch through it finds it.
             holder = samples.samples[note.turns[0]].response_id if note.turns else self.id

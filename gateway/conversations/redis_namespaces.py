@@ -77,6 +77,8 @@ class RedisNamespaces(Namespaces):
         since, task = self._asking.get(model.name, (0.0, None))
         if task is None or (task.done() and (not is_known or monotonic() > since + _CHECK_SECONDS)):
             task = asyncio.create_task(self._ask(model))
+            # Its callers may all have left, and asyncio would log that nobody saw its error.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._asking[model.name] = monotonic(), task
         if not is_known:
             await asyncio.shield(task)

@@ -37,8 +37,8 @@ class SampleTree:
         self.lengths: dict[str, int] = {}
         """How many ids each turn adds to its branch."""
         self._shared: dict[str, Sample] = {}
-        self._attached: dict[str | None, list[Metadata]] = {}
-        """By turn id, or under None for the conversation."""
+        self._attached: dict[str | None, Metadata] = {}
+        """By turn id, or under None for the conversation. Nulls stay, as they remove keys."""
         try:
             for turn in tree.turns.values():
                 self.samples[turn.id] = self._checked(turn, samples.get(turn.id))
@@ -46,7 +46,7 @@ class SampleTree:
                     self._shared[turn.request] = _sample_in(tree.ids_in(turn.request).sample)
             for note in map(decode_note, [*map(bytes, tree.notes()), *notes]):
                 for target in _targets(note):
-                    self._attached.setdefault(target, []).append(note.metadata)
+                    self._attached.setdefault(target, {}).update(note.metadata)
         except (ValueError, TypeError) as error:  # The decoders' errors are of the first kind.
             raise unreadable() from error
 
@@ -55,8 +55,7 @@ class SampleTree:
         metadata: Metadata = {}
         if turn_id and (own := self._first(self.tree.turns[turn_id]).metadata):
             metadata = decode_object(own)
-        for changes in self._attached.get(turn_id, ()):
-            merge(metadata, changes)
+        merge(metadata, self._attached.get(turn_id, {}))
         return metadata
 
     def sampling(self, turn: Turn) -> dict[str, Any] | None:

@@ -12,7 +12,14 @@ import sys
 import redis
 
 from tests.gateway.conversations.responder import long_history
-from tests.gateway.conversations.stored_runs import CALL, FOLDER, TOOLS, running
+from tests.gateway.conversations.stored_runs import (
+    CALL,
+    FOLDER,
+    TOOLS,
+    annotate,
+    repeatable,
+    running,
+)
 
 CHAINS = FOLDER / "chains"
 FUNCTION = TOOLS[0]["function"]
@@ -108,13 +115,15 @@ def write(commit):
                 f"/v1/responses/{response['id']}", headers=HEADERS
             ),
         )
+        annotate(gateway, ids[3], ids[0])
         with redis.Redis("127.0.0.1", store.port) as client:
             keys = dump(client)
         places = ("/conversations/{}", "/v1/responses/{}", "/v1/responses/{}/input_items")
         paths = [place.format(each) for each in ids for place in places]
         reads = {path: read(gateway, path) for path in paths}
         for step in steps:
-            step["turn"] = play(gateway, engine, step)[1]
+            outcome, (status, export) = play(gateway, engine, step)[1]
+            step["turn"] = [outcome, [status, repeatable(export)]]
     fixture = json.dumps({"keys": keys, "reads": reads, "steps": steps}, separators=(",", ":"))
     CHAINS.mkdir(exist_ok=True)
     (CHAINS / f"{commit}.json").write_text(fixture + "\n")

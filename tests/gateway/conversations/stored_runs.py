@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import redis
@@ -19,6 +20,7 @@ import redis
 from detok import Tokenizer
 from harness.scripted import ScriptedVllm
 from harness.servers import ROOT, Process, free_port, redis_server
+from tests.support.experts import encoded, routing
 
 FOLDER = Path(__file__).parent / "stored"
 MODEL = FOLDER / "model"
@@ -52,9 +54,25 @@ def start(command, engine, env=None):
     return Process([sys.executable, "-m", *command, *where, *ARGUMENTS], port, env)
 
 
+def routed(ids, body):
+    """One chunk, with routed experts and sampling masks."""
+    scores = [{"token_id": i, "logprob": -0.5, "top_logprobs": []} for i in ids]
+    choice = {
+        "index": 0,
+        "token_ids": ids,
+        "finish_reason": "stop",
+        "logprobs": {"content": scores},
+    }
+    choice["sampling_mask"] = [[i, i + 1] for i in ids]
+    choice["routed_experts"] = encoded(routing(body["token_ids"] + ids, layers=1))
+    return [{"choices": [choice]}]
+
+
 def play(gateway, engine, step):
     """Sends one request, and returns the response. `says` is what the model samples."""
     engine.script = engine.tokenizer.encode(step["says"] + "<|im_end|>", add_special_tokens=False)
+    if step.get("routed"):
+        engine.script = partial(routed, engine.script)
     path = f"/conversations/{step['id']}/v1/chat/completions"
     headers = {"authorization": f"Bearer {step['key']}"}
     response = gateway.http.post(path, json=step["body"], headers=headers)
@@ -76,6 +94,25 @@ def as_in(old, new):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(as_in, old, new))
     return new
+
+
+def repeatable(export):
+    """Without a new turn's own ids, and without what the gateway learns of its engine."""
+    if export:
+        del export["id"]
+        for branch in export["branches"]:
+            del branch["logprobs_mode"], branch["weight_versions"]
+            for turn in branch["turns"]:
+                del turn["id"], turn["parent"], turn["response_id"], turn["logprobs_mode"]
+    return export
+
+
+def annotate(gateway, name, response_id):
+    for turn in (None, response_id):
+        body = {"metadata": {"reward": 0.5 if turn else 1, "é": [None]}, "turn": turn}
+        headers = {"authorization": "Bearer ann"}
+        path = f"/conversations/{name}/metadata"
+        gateway.http.post(path, json=body, headers=headers).raise_for_status()
 
 
 def user(text, **more):
@@ -138,6 +175,13 @@ def runs(say):
     history = grow("after a cut", [user("a")], "Hello world", max_tokens=4)
     yield step("after a cut", [*history, user("b")])
 
+    question, reply = grow("stop", [user("a")], "one END two", stop=["END"])
+    yield step("stop", [question, reply | {"content": "one END three"}, user("b")])
+
+    options = {"n": 2, "seed": 3, "temperature": 0.7, "metadata": {"task": "철"}}
+    reply, _ = say(step("samples", [user("a")], **options) | {"routed": True})
+    yield step("samples", [user("a"), reply, user("b")]) | {"routed": True}
+
     for key in KEYS:
         history = grow("one:id é", [user("a")], key, key=key)
         yield step("one:id é", [*history, user("b")], key=key)
@@ -161,6 +205,8 @@ def write(commit):
             return [c["message"] for c in play(gateway, engine, step).json()["choices"]]
 
         steps = list(runs(say))
+        (branch, _) = export(gateway, {"id": "samples", "key": "ann"})["branches"]
+        annotate(gateway, "samples", branch["turns"][0]["id"])
         client = redis.Redis("127.0.0.1", store.port)
         lists = {
             name.decode(): [base64.b64encode(r).decode() for r in client.lrange(name, 0, -1)]
@@ -169,7 +215,7 @@ def write(commit):
         for step in steps:
             step["before"] = export(gateway, step)
             assert play(gateway, engine, step).headers["x-conversation-turn"] == "extended"
-            step["after"] = export(gateway, step)
+            step["after"] = repeatable(export(gateway, step))
     lines = ",\n".join(json.dumps(step, separators=(",", ":")) for step in steps)
     text = f'{{"lists": {json.dumps(lists, indent=1)},\n"steps": [\n{lines}\n]}}\n'
     (FOLDER / f"{commit}.json").write_text(text)
