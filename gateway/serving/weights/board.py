@@ -30,6 +30,8 @@ class Wanted(msgspec.Struct, frozen=True, kw_only=True):
     """None until any weights get a name."""
     loading: Checkpoint | None = None
     """An update that has begun. If the lock is free, its replica died, and another finishes it."""
+    earlier: list[str] = []
+    """The versions of the last few updates."""
     adapters: dict[str, str] = {}
     """The path of each adapter that was loaded through a gateway."""
 

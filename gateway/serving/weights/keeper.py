@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
 _STATE_SECONDS = 5
+_NAMES_KEPT = 16
 _EXPECTED_SECONDS = 30
 """For this long, requests wait for an engine that another replica may be bringing up to date."""
 
@@ -57,6 +58,7 @@ class Keeper:
         self._has_record = asyncio.Event()
         self._has_record.set()
         self._has_news = asyncio.Event()
+        pool.watchers.append(self.look_soon)
 
     def set_model(self, info: ModelInfo, board: Board) -> None:
         """Engines then wait until `run` has read the board."""
@@ -148,7 +150,8 @@ class Keeper:
 
         results = await on_each(members, load)
         if done := results.done:
-            await board.change(loading=None, current=checkpoint)
+            earlier = [*board.wanted.earlier, checkpoint.version][-_NAMES_KEPT:]
+            await board.change(loading=None, current=checkpoint, earlier=earlier)
             members.behind = set(members.pool.expected) - {member.name for member in done}
             self._remember()
             await on_each([m for m in done if not m.is_serving], self._load_adapters)
@@ -204,14 +207,15 @@ class Keeper:
 
     def _new_version(self) -> str | None:
         """The name of weights that reached an engine some other way, and are now the current."""
-        current = self.board.wanted.current
-        if current and current.path and current != self._known:
-            return None  # A replica has just loaded them, and an engine that differs missed that.
+        wanted = self.board.wanted
+        current = wanted.current
+        # An engine may have taken one of a replica's updates, and missed the next.
+        missed = wanted.earlier if current != self._known else []
         is_served = any(map(self._has_current, self.members)) and current is not None
         for member in self.members:
             engine = member.engine
             version = engine.weight_version
-            if version == engine.first_weights or (current and version == current.version):
+            if version in (engine.first_weights, current and current.version, *missed):
                 continue
             has_changed = member.seen_version not in (None, version)
             if has_changed or not (is_served or engine.paused or self._is_replaced(version)):
