@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 import torch
-from agents import Agent, ModelSettings, OpenAIResponsesModel, Runner, set_tracing_disabled
+from agents import Agent, ModelSettings, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
 from openai import AsyncOpenAI
 from transformers import AutoModelForCausalLM
 
@@ -32,7 +32,7 @@ CLIP = 0.2
 async def play(client: AsyncOpenAI, question: str) -> float:
     """One rollout of two turns. Its reward is the share of digits in what the agent says."""
     settings = ModelSettings(temperature=0.9, max_tokens=5)
-    model = OpenAIResponsesModel(MODEL, client)
+    model = OpenAIChatCompletionsModel(MODEL, client)
     agent = Agent("counter", instructions="Be brief.", model=model, model_settings=settings)
     first = await Runner.run(agent, question)
     history = [*first.to_input_list(), {"role": "user", "content": "Another number."}]
