@@ -20,18 +20,20 @@ import httpx
 import torch
 from agents import Agent, ModelSettings, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
 from openai import AsyncOpenAI
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Pick a number.", "What is 12 + 30?"]
 GROUP_SIZE = 6
+TEMPERATURE = 0.9
 LEARNING_RATE = 3e-5
 CLIP = 0.2
 
 
 async def play(client: AsyncOpenAI, question: str) -> float:
     """One rollout of two turns. Its reward is the share of digits in what the agent says."""
-    settings = ModelSettings(temperature=0.9, max_tokens=5)
+    settings = ModelSettings(temperature=TEMPERATURE, max_tokens=5)
     model = OpenAIChatCompletionsModel(MODEL, client)
     agent = Agent("counter", instructions="Be brief.", model=model, model_settings=settings)
     first = await Runner.run(agent, question)
@@ -55,59 +57,61 @@ async def collect(admin: httpx.AsyncClient, client: AsyncOpenAI, prefix: str) ->
     return [json.loads(line) for line in reply.iter_lines()]
 
 
-def logprobs_of(network, branch: dict) -> torch.Tensor:
+def column(branches: list[dict], name: str) -> torch.Tensor:
+    """A row for each branch, filled up with zeros."""
+    return pad_sequence([torch.tensor(branch[name]) for branch in branches], batch_first=True)
+
+
+def logprobs_of(network, branches: list[dict]) -> torch.Tensor:
     """Of each id, in the distribution that was sampled. The first id gets 0."""
-    if branch["logprobs_mode"] != "processed_logprobs":
+    if any(branch["logprobs_mode"] != "processed_logprobs" for branch in branches):
         raise SystemExit("Start the engines with --logprobs-mode processed_logprobs.")
-    ids = torch.tensor(branch["token_ids"])
-    temperature = branch["turns"][0]["sampling"]["temperature"]
-    rows = (network(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)
-    return torch.nn.functional.pad(rows.gather(1, ids[1:, None])[:, 0], (1, 0))
+    ids = column(branches, "token_ids")
+    rows = (network(ids).logits[:, :-1] / TEMPERATURE).log_softmax(-1)
+    return torch.nn.functional.pad(rows.gather(2, ids[:, 1:, None])[..., 0], (1, 0))
 
 
 @torch.no_grad()
 def largest_gap(networks: dict, branches: list[dict]) -> float:
     """Between the recorded logprobs and those of the weights that each span names."""
-    gaps = []
-    for branch in branches:
-        spans = branch["weight_versions"]
-        versions = {span["version"] for span in spans}
-        ours = {version: logprobs_of(networks[version], branch) for version in versions}
-        for span in spans:
-            ids = slice(span["start"], span["end"])
-            gaps += (ours[span["version"]][ids] - torch.tensor(branch["logprobs"][ids])).tolist()
-    return max(map(abs, gaps))
+    recorded = column(branches, "logprobs")
+    ours = {version: logprobs_of(network, branches) for version, network in networks.items()}
+    return max(
+        (ours[span["version"]] - recorded)[row, span["start"] : span["end"]].abs().max().item()
+        for row, branch in enumerate(branches)
+        for span in branch["weight_versions"]
+    )
+
+
+def advantage_of(conversation: dict, conversations: list[dict]) -> float:
+    """Its reward beside those of the other rollouts for the same question."""
+    own, others = conversation["metadata"], [other["metadata"] for other in conversations]
+    group = [other["reward"] for other in others if other["question"] == own["question"]]
+    return (own["reward"] - statistics.mean(group)) / (statistics.pstdev(group) + 1e-3)
 
 
 def learn(network, optimizer, conversations: list[dict]) -> None:
-    """One step. A rollout's advantage is its reward beside those for the same question."""
-    for conversation in conversations:
-        question, reward = (conversation["metadata"][key] for key in ("question", "reward"))
-        group = [
-            other["metadata"]["reward"]
-            for other in conversations
-            if other["metadata"]["question"] == question
-        ]
-        advantage = (reward - statistics.mean(group)) / (statistics.pstdev(group) + 1e-3)
-        for branch in conversation["branches"]:
-            sampled = torch.tensor(branch["mask"], dtype=torch.bool)
-            # The recorded logprobs are those of whichever weights sampled each id.
-            ratio = (logprobs_of(network, branch) - torch.tensor(branch["logprobs"]))[sampled].exp()
-            gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-            (-gain.mean()).backward()
-    optimizer.step()
+    """One step. The recorded logprobs are those of whichever weights sampled each id."""
+    branches = [branch for each in conversations for branch in each["branches"]]
+    advantages = torch.tensor(
+        [[advantage_of(each, conversations)] for each in conversations for _ in each["branches"]]
+    )
+    ratios = (logprobs_of(network, branches) - column(branches, "logprobs")).exp()
+    gains = torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages)
     optimizer.zero_grad()
+    (-gains[column(branches, "mask") == 1].mean()).backward()
+    optimizer.step()
 
 
 async def train(admin: httpx.AsyncClient, client: AsyncOpenAI, steps: int, folder: Path) -> None:
     network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False)
-    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     run, networks = secrets.token_hex(4), {}
 
     for step in range(steps + 1):
         version = f"{run}-{step}"
         network.save_pretrained(folder / version)
-        networks = dict(list(networks.items())[-1:]) | {version: copy.deepcopy(network)}
+        networks[version] = network
         update = admin.post("/weights", json={"path": str(folder / version), "version": version})
         batch = collect(admin, client, f"{version}-")
         if step:
@@ -128,13 +132,14 @@ async def train(admin: httpx.AsyncClient, client: AsyncOpenAI, steps: int, folde
         }
         print(json.dumps(figures), flush=True)
         if step < steps:
+            networks = {version: copy.deepcopy(network)}
             learn(network, optimizer, conversations)
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gateway", nargs="?", default="http://127.0.0.1:8080")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="for checkpoints; the engines must read it")
     options = parser.parse_args()
     set_tracing_disabled(True)

@@ -43,7 +43,7 @@ def train(new_gateway, tmp_path):
 def test_the_reward_rises_on_two_local_engines(stack, train):
     options = (MODEL, "--engine", "local", *KEY, *PROCESSED, *PATIENT)
     engines = [stack.enter_context(tokenwire(*options, env=ONE_THREAD)) for _ in range(2)]
-    rows = train(engines, steps=4)
+    rows = train(engines, steps=3)
     assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
 
 
