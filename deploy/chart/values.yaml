@@ -93,6 +93,16 @@ conversations:
   store: ""
   existingSecret: ""
 
+# Lets a trainer load new weights through the gateways. See docs/training.md.
+training:
+  # Gives gateways an admin key, and turns on the engines' control routes. Stock vLLM asks for no key
+  # on those, so it needs networkPolicy.enabled.
+  enabled: false
+  # A Secret whose `admin-key` is the trainer's key. Empty: one is generated, and kept across upgrades.
+  existingSecret: ""
+  # A volume that the trainer writes checkpoints to. Engines read it at /checkpoints.
+  existingClaim: ""
+
 # The store that several gateways share. A single gateway uses its own memory instead.
 # It is one pod that writes nothing to disk, so its restart loses what it holds.
 valkey:

@@ -11,6 +11,7 @@ engine:
   runtimeClassName: nvidia
   autoscaling: { enabled: true, prometheusUrl: "http://prometheus:9090", targetRatio: 0.7 }
 conversations: { store: "redis://valkey:6379" }
+training: { enabled: true, existingClaim: checkpoints }
 networkPolicy:
   alsoAllow: [{ namespaceSelector: { matchLabels: { name: monitoring } } }]
 ingress: { enabled: true, className: nginx, tlsSecret: tls }

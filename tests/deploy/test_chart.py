@@ -322,7 +322,8 @@ def test_a_hung_vllm_is_restarted_and_a_paused_one_is_not(new_engine):
 @pytest.mark.vllm
 @pytest.mark.parametrize("kind", ["vllm", "tokenwire"])
 def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
-    objects, back, front = render("--set", f"engine.kind={kind}"), free_port(), free_port()
+    objects = render("--set", f"engine.kind={kind},training.enabled=true")
+    back, front = free_port(), free_port()
     swaps = {"0.0.0.0": "127.0.0.1", "tokenwire-engines.default.svc": "localhost"}
     env = standin() | (FORK_CORE if kind == "vllm" else {})
     stack.enter_context(
@@ -334,6 +335,14 @@ def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
     ).ready()
     key = {"authorization": f"Bearer {gateway.env['TOKENWIRE_API_KEY']}"}
     assert generate(gateway, key, prompt=[500, 501], max_tokens=3).ids == [500, 501, 500]
+    admin = {"authorization": f"Bearer {gateway.env['TOKENWIRE_ADMIN_KEY']}"}
+    assert gateway.http.post("/pause?mode=keep", headers=admin).json()["status"] == "paused"
+
+
+def test_controls_are_off_unless_asked_for_and_never_open():
+    assert not re.search("ADMIN_KEY|DEV_MODE|admin-key", str(render()))
+    with pytest.raises(AssertionError, match="take no key"):
+        render("--set", "training.enabled=true,networkPolicy.enabled=false")
 
 
 @pytest.mark.parametrize("kind", ["vllm", "tokenwire"])

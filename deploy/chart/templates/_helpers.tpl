@@ -62,7 +62,7 @@ lifecycle:
 
 {{/* What a client outside the cluster may reach. Metrics name the engines, and are not here. */}}
 {{- define "tokenwire.publicPaths" -}}
-prefix: [/v1, /conversations, /static]
+prefix: [/v1, /inference, /conversations, /static]
 exact: [/, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_info]
 {{- end }}
 

@@ -5,6 +5,10 @@
 {{- $vllmArgs := concat (list "--tensor-parallel-size" $engine.gpus) $engine.args }}
 {{- with .Values.revision }}{{ $vllmArgs = append $vllmArgs (print "--revision=" .) }}{{ end }}
 {{- if .Values.trustRemoteCode }}{{ $vllmArgs = append $vllmArgs "--trust-remote-code" }}{{ end }}
+{{- $training := .Values.training | default dict }}
+{{- if and $training.enabled (not $isOurs) (not .Values.networkPolicy.enabled) }}
+{{- fail "Stock vLLM's control routes take no key. With training.enabled, set networkPolicy.enabled or engine.kind=tokenwire." }}
+{{- end }}
 {{- $drain := .Values.shutdown.drainSeconds }}
 apiVersion: apps/v1
 kind: Deployment
@@ -51,6 +55,12 @@ spec:
             - { name: HF_HOME, value: /models }
             - { name: VLLM_NO_USAGE_STATS, value: "1" }
             {{- include "tokenwire.fromSecret" (list (ternary "TOKENWIRE_API_KEY" "VLLM_API_KEY" $isOurs) (include "tokenwire.engineSecret" .) "engine-key") | nindent 12 }}
+            {{- if and $training.enabled $isOurs }}
+            {{- include "tokenwire.fromSecret" (list "TOKENWIRE_ADMIN_KEY" (include "tokenwire.engineSecret" .) "engine-key") | nindent 12 }}
+            {{- else if $training.enabled }}
+            - { name: VLLM_SERVER_DEV_MODE, value: "1" }
+            - { name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1" }
+            {{- end }}
             {{- include "tokenwire.hubToken" . | nindent 12 }}
             {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
@@ -84,7 +94,14 @@ spec:
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: shared-memory, mountPath: /dev/shm }
+            {{- if $training.existingClaim }}
+            - { name: checkpoints, mountPath: /checkpoints, readOnly: true }
+            {{- end }}
       volumes:
+        {{- with $training.existingClaim }}
+        - name: checkpoints
+          persistentVolumeClaim: { claimName: {{ quote . }}, readOnly: true }
+        {{- end }}
         - name: models
           {{- with $engine.cache.existingClaim }}
           persistentVolumeClaim: { claimName: {{ quote . }} }

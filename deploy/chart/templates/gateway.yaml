@@ -1,6 +1,7 @@
 {{- $name := include "tokenwire.name" . }}
 {{- $gateway := .Values.gateway }}
 {{- $hasEngines := ne .Values.engine.kind "none" }}
+{{- $training := .Values.training | default dict }}
 {{- if eq $hasEngines (not (empty .Values.engine.upstreams)) }}
 {{- fail "Give engine.upstreams if, and only if, engine.kind is none." }}
 {{- end }}
@@ -48,6 +49,9 @@ spec:
             - { name: TOKENWIRE_METRICS_PORT, value: "9090" }
             - { name: TOKENWIRE_DRAIN_TIMEOUT, value: {{ .Values.shutdown.drainSeconds | quote }} }
             {{- include "tokenwire.fromSecret" (list "TOKENWIRE_API_KEY" (.Values.auth.existingSecret | default $name) "api-key") | nindent 12 }}
+            {{- if $training.enabled }}
+            {{- include "tokenwire.fromSecret" (list "TOKENWIRE_ADMIN_KEY" ($training.existingSecret | default $name) "admin-key") | nindent 12 }}
+            {{- end }}
             {{- if or $hasEngines .Values.auth.existingEngineSecret }}
             {{- include "tokenwire.fromSecret" (list "TOKENWIRE_UPSTREAM_API_KEY" (include "tokenwire.engineSecret" .) "engine-key") | nindent 12 }}
             {{- end }}

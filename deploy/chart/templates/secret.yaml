@@ -1,5 +1,6 @@
 {{- $name := include "tokenwire.name" . }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- $training := .Values.training | default dict }}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -12,6 +13,9 @@ data:
   {{- if not .Values.auth.existingEngineSecret }}
   engine-key: {{ get $kept "engine-key" | default (randAlphaNum 40 | b64enc) }}
   valkey-password: {{ get $kept "valkey-password" | default (randAlphaNum 40 | b64enc) }}
+  {{- end }}
+  {{- if and $training.enabled (not $training.existingSecret) }}
+  admin-key: {{ get $kept "admin-key" | default (randAlphaNum 40 | b64enc) }}
   {{- end }}
   {{- with .Values.hub.token }}
   hub-token: {{ b64enc . }}

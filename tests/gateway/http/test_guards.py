@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gateway.http.access import ADMIN_PATHS
 from harness.scripted import HANG, ScriptedVllm, chain, paced
 from harness.servers import eventually, tokenwire
 from tests.support import raw
@@ -73,7 +74,14 @@ def test_every_route_needs_a_key_but_these(guarded):
     for path, operations in guarded.http.get("/openapi.json").json()["paths"].items():
         if any(guarded.http.request(method, path).status_code != 401 for method in operations):
             open_paths.add(path)
-    assert open_paths == {"/health", "/health/live", "/metrics", "/v1/streams/{stream_id}"}
+    for path in ADMIN_PATHS:
+        assert refusal(guarded.http.get(path, headers=key("env-1")), 404).code == "controls_off"
+    assert open_paths - ADMIN_PATHS == {
+        "/health",
+        "/health/live",
+        "/metrics",
+        "/v1/streams/{stream_id}",
+    }
     assert guarded.status("/") == guarded.status("/docs") == 200
 
 
@@ -92,7 +100,7 @@ def test_the_metrics_port_serves_nothing_else(guarded):
     refusal(guarded.http.get(guarded.metrics_url, headers={"host": "harbour.example"}), 403)
 
 
-def test_the_admin_key_opens_metrics_and_nothing_else(new_engine, new_gateway):
+def test_the_admin_key_opens_metrics_and_does_not_generate(new_engine, new_gateway):
     gateway = new_gateway([new_engine()], "--api-key", "user", "--admin-key", "admin")
     assert "tokenwire_engine_up" in gateway.http.get("/metrics", headers=key("admin")).text
     for headers in ({}, key("user")):
