@@ -41,7 +41,7 @@ def http_engine(url):
 
 
 @contextlib.asynccontextmanager
-async def scripted_link(health_timeout=30):
+async def scripted_link(health_timeout=30, hello=None):
     """A `LinkEngine`, and the socket at the link's other end."""
     accepted, is_over = asyncio.Future(), asyncio.Event()
 
@@ -49,7 +49,8 @@ async def scripted_link(health_timeout=30):
         socket = web.WebSocketResponse(max_msg_size=0, timeout=0.1, autoping=False)
         await socket.prepare(request)
         info = ModelInfo(names=["toy"], root="toy", context_length=1 << 21)
-        await socket.send_bytes(encode(Hello(VERSION, msgspec.Raw(encode(info)), 16 << 20, None)))
+        ours = encode(Hello(VERSION, msgspec.Raw(encode(info)), 16 << 20, None))
+        await socket.send_bytes(hello or ours)
         accepted.set_result(socket)
         await is_over.wait()
         return socket

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.engines.base import PAUSED
+from gateway.engines.base import PAUSED, CacheReport
 from harness.scripted import HANG, chain
 from tests.support.memory_engine import BREAK, FULL, breaks_after, chained
 from tests.support.one_at_a_time import one_at_a_time
@@ -149,3 +149,16 @@ def test_the_time_of_a_pause_is_no_part_of_a_hold(stack, toy):
     gateway.pass_time(2)
     assert streamed(held).ids == OUTPUT
     running.disconnect()
+
+
+@pytest.mark.parametrize("change", ["weights", "reset"])
+def test_the_scheduler_forgets_a_cache_that_was_dropped(new_gateway, change):
+    gateway = new_gateway()
+    (engine,) = gateway.engines
+    engine.cache_report = lambda: CacheReport(1000, 0, 0, 0)
+    gateway.pass_time(1)
+    streamed(start(gateway))
+    (gate,) = gateway.pool.scheduler._gates.values()
+    assert gate.cache.working_set
+    gateway.call(engine.note_cache_reset if change == "reset" else lambda: engine.note_weights("a"))
+    assert not gate.cache.working_set

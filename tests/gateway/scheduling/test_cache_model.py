@@ -147,3 +147,16 @@ def test_any_order_of_requests_leaves_nothing_counted_and_bounded_memory(seed, m
         return sum(500 + len(child.samples) + size(child) for child in segment.children.values())
 
     assert size(cache._root) <= 20_000
+
+
+def test_a_cleared_cache_knows_only_what_is_in_use():
+    cache = sized(10_000)
+    for run in range(2, 9):
+        serve(cache, ids(1, 1024) + ids(run, 2048))
+    running = enter(cache, ids(1, 1024) + ids(9, 1024))
+    cache.clear()
+    assert [match(cache, ids(1, 1024) + ids(run, 2048)).known for run in (2, 8)] == [1024, 1024]
+    assert cache.working_set == 2048
+    cache.leave(running, 0, 0, 0)
+    cache.clear()
+    assert (cache.working_set, match(cache, ids(1, 1024)).known) == (0, 0)

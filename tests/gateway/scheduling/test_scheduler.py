@@ -4,6 +4,7 @@ import pytest
 
 from gateway.engines.base import CacheReport
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.timing import Timing
 from tests.support.scheduling import StatedEngine, ids, ticket_of
 
 CAPACITY = 100_000
@@ -208,3 +209,15 @@ def test_the_working_set_counts_what_runs_and_what_is_held():
     for _ in range(3):
         pool.send(1, 50_000)
     assert pool.scheduler.figures() == (3, 130_000, CAPACITY)
+
+
+def test_a_prefill_that_a_pause_interrupted_is_not_timed():
+    timing = Timing()
+    for is_interrupted, started in ((False, 0), (True, 8)):
+        timing.advance(started, 10)
+        timing.start(is_cold=True)
+        timing.note_pause(is_interrupted)
+        timing.advance(started + (800 if is_interrupted else 8), 10)
+        timing.note_pause(False)
+        timing.end_prefill(started, is_cold=True, is_done=True)
+    assert timing.cold_seconds == 1
