@@ -154,6 +154,7 @@ class Trial:
         (self._marker,) = gateways[0].http.post("/tokenize", json=body).json()["tokens"]
 
     async def run(self):
+        await asyncio.to_thread(wait_for_all, self._gateways, self._engines)
         clients = [asyncio.create_task(self._client(i)) for i in range(self._plan.streams)]
         try:
             for number in range(1, self._plan.updates + 1):
@@ -254,7 +255,8 @@ def main():
         if replicas > 1:
             store = ["--store", f"redis://127.0.0.1:{running.enter_context(redis_server()).port}"]
         gateways = [running.enter_context(start_gateway(engines, *store)) for _ in range(replicas)]
-        wait_for_all([gateway.ready(timeout=600) for gateway in gateways], engines)
+        for gateway in gateways:
+            gateway.ready(timeout=600)
         folder = running.enter_context(tempfile.TemporaryDirectory())
         findings = uvloop.run(Trial(plan, gateways, engines, folder).run())
     report(findings, plan)

@@ -73,6 +73,15 @@ class Sampling(msgspec.Struct, kw_only=True, gc=False):
     """An engine that tells routed experts leaves out the rows of this many of the prompt's ids."""
 
 
+def why_it_cannot_move(sampling: Sampling) -> str | None:
+    """The sampler state that a move would lose, in words for an error, or None if it has none."""
+    if sampling.structured_outputs:
+        return "a grammar"
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        return "the presence and frequency penalties"
+    return None if sampling.seed is None else "a seeded sampler"
+
+
 class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
     """What an engine is asked for one choice: the ids of a prompt, and how to sample after it."""
 

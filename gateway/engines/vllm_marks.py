@@ -5,8 +5,9 @@ here never sends. But an update takes a pause, and so silences the whole engine.
 each other closely, they pass. After a silence they are kept back, and the engine is asked for its
 version. Its answer is theirs too: an update takes several calls, and cannot outrun a prompt ask.
 
-Where that reasoning fails, the version is None, until the last chunk tells it. That is so if the
-version changed with no silence, if the gateway did not run at the time, or if nobody answers.
+That fails if the gateway did not run at the time. The kept ids are then dropped, and their request
+goes on as after a pause. Only a request that cannot gets them with None for a version, until its
+last chunk tells it. So do all if the version changed with no silence, or if nobody answers.
 """
 
 from __future__ import annotations
@@ -16,11 +17,13 @@ import math
 from time import monotonic
 from typing import NamedTuple
 
-from gateway.engines.base import Delta, Engine, Origin
+from gateway.engines.base import PAUSED, Delta, Engine, Origin
 
 SILENCE = 0.04
 """No update is quicker than this, as vLLM's pause alone takes half of it."""
 
+_LONG_SILENCE = 0.1
+"""If the version has changed and there was such a silence, then that is where it changed."""
 _TICK = 0.02
 _TWO_UPDATES = 0.5
 """An engine that was seen frozen does not resume, sample and load again in less time."""
@@ -29,10 +32,11 @@ _TWO_UPDATES = 0.5
 class Output:
     """One request's ids, on their way from the engine's reply to the listener."""
 
-    __slots__ = ("confirmed", "delivered", "id", "kept")
+    __slots__ = ("can_restart", "confirmed", "delivered", "id", "kept")
 
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, *, can_restart: bool = False) -> None:
         self.id = request_id
+        self.can_restart = can_restart
         self.kept: list[Delta] = []
         self.delivered = 0
         self.confirmed = 0
@@ -62,7 +66,7 @@ class WeightMarks:
         self._outputs: set[Output] = set()
         self._longest_gap = math.inf
         """0 while deltas are kept. Infinite for an engine that cannot be asked."""
-        self._is_frozen = False
+        self._is_frozen = self._had_long_silence = False
         self._arrived = self._silence_ended = self._confirmed = 0.0
         self._lagged = self._stalled = -math.inf
         self._tick_due: float | None = None
@@ -130,6 +134,7 @@ class WeightMarks:
 
     def ask(self) -> Ask:
         now = monotonic()
+        self._had_long_silence |= now - self._arrived >= _LONG_SILENCE
         outputs = [(output, output.delivered, len(output.kept)) for output in self._outputs]
         return Ask(now, outputs, now - self._arrived >= SILENCE, self.changes)
 
@@ -140,13 +145,15 @@ class WeightMarks:
         self._note_lag()
         if version != self.version:
             lag = self._stalled if self._is_frozen else self._lagged
-            self._doubt_unconfirmed()
+            if not self._had_long_silence:
+                self._doubt_unconfirmed()
             if lag >= self._confirmed:
+                self._restart_kept()
                 self.give_up()
             self._change(version)
         for output, delivered, kept in ask.outputs:
             output.confirmed = max(output.confirmed, delivered + self._release(output, kept))
-        self._confirmed = ask.sent
+        self._confirmed, self._had_long_silence = ask.sent, False
         self._is_frozen = is_paused and ask.was_silent and self._arrived <= ask.sent
         is_steady = self._silence_ended <= ask.sent and monotonic() - self._arrived < SILENCE
         if self.is_keeping and is_steady and not (is_paused or self._engine.paused):
@@ -173,6 +180,7 @@ class WeightMarks:
     def _keep(self, output: Output, delta: Delta, now: float) -> None:
         if now - self._arrived >= SILENCE:
             self._silence_ended = now
+        self._had_long_silence |= now - self._arrived >= _LONG_SILENCE
         self._arrived = self._engine.last_output = now
         output.kept.append(delta)
         self.keep_all()
@@ -188,6 +196,13 @@ class WeightMarks:
     def _release_all(self) -> None:
         for output in list(self._outputs):
             self._release(output, len(output.kept))
+
+    def _restart_kept(self) -> None:
+        for output in list(self._outputs):
+            if output.kept and output.can_restart:
+                output.kept.clear()
+                self.close(output)
+                self._engine.give_up(output.id, PAUSED)
 
     def _doubt_unconfirmed(self) -> None:
         for output in list(self._outputs):

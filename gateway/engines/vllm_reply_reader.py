@@ -6,7 +6,7 @@ from time import monotonic
 
 import aiohttp
 
-from gateway.engines.base import FAILED_ENDINGS, Delta, Engine, Failure, Fault
+from gateway.engines.base import FAILED_ENDINGS, Delta, Engine, Failure, Fault, why_it_cannot_move
 from gateway.engines.body_reader import BodyReader
 from gateway.engines.vllm_experts import ExpertsReader
 from gateway.engines.vllm_marks import Output
@@ -50,7 +50,8 @@ class ReplyReader(BodyReader):
     def __init__(self, engine: Engine, watch: Watch, pending: PendingRequest) -> None:
         super().__init__()
         self._watch, self._marks = watch, watch.marks
-        self._output = Output(pending.request.id)
+        can_move = not why_it_cannot_move(pending.request.sampling)
+        self._output = Output(pending.request.id, can_restart=can_move)
         self._spans: list[tuple[int, str | None]] = []
         self._started = monotonic()
         self._failure: Failure | None = None

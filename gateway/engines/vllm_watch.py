@@ -20,7 +20,8 @@ _SLOW_SECONDS = 1
 _SLOW_ROUNDS = 10
 _PATIENCE = 2
 """How long a request that has ended waits for an answer."""
-_MOST_FAILURES = 3
+_MOST_FAILURES = 20
+"""By then, the replies of an engine that has died have ended."""
 _RETRY_SECONDS = 0.05
 # A silent engine is asked again after this part of its silence, within these bounds.
 _PART, _SOONEST, _LATEST = 0.05, 0.01, 0.25

@@ -23,13 +23,10 @@ from gateway.engines.base import (
     EngineRequest,
     Failure,
     Fault,
-    Grammar,
     Listener,
     Origin,
-    Sampling,
 )
 from gateway.engines.tags.refusals import explained
-from gateway.engines.tags.remainder import remainder
 from gateway.errors import (
     BadRequestError,
     EngineFailedError,
@@ -37,6 +34,7 @@ from gateway.errors import (
     UnavailableError,
     no_engine,
 )
+from gateway.generation.continuation import Continuation
 from gateway.generation.dispatcher import Submission, seconds_to_start
 from gateway.generation.job import Provenance
 from gateway.generation.lineage import Lineage
@@ -51,20 +49,12 @@ _MAX_FRUITLESS_PAUSES = 64
 """An engine that ends a request this often with no new id is failing it, whatever it says."""
 
 
-def why_it_cannot_move(sampling: Sampling) -> str | None:
-    """The sampler state that a move would lose, in words for an error, or None if it has none."""
-    if sampling.structured_outputs:
-        return "a grammar"
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        return "the presence and frequency penalties"
-    return None if sampling.seed is None else "a seeded sampler"
-
-
 class FailoverRequest:
     """One choice's request to the pool, across every engine that it is given to."""
 
     __slots__ = (
         "_broken",
+        "_continuation",
         "_fruitless_pauses",
         "_hint",
         "_length_at_last_break",
@@ -73,8 +63,6 @@ class FailoverRequest:
         "_moves_left",
         "_output",
         "_owner",
-        "_request",
-        "_rest_of_grammar",
         "_resumed",
         "_runtime",
         "_submission",
@@ -93,7 +81,7 @@ class FailoverRequest:
         broken: set[Engine],
     ) -> None:
         self._runtime = runtime
-        self._request = request
+        self._continuation = Continuation(request, output, runtime.tokenizer)
         self._output = output
         """The choice's own array, which grows as ids are sent."""
         self._owner = owner
@@ -111,14 +99,17 @@ class FailoverRequest:
         self._fruitless_pauses = 0
         self._length_at_last_break: int | None = None
         """How long the output was when an engine last broke."""
-        self._rest_of_grammar: tuple[int, Grammar | None] = 0, None
-        """For an output of this length. A stalled stream asks for it every second."""
         self.to_replay = 0
         """How many ids the present engine has yet to repeat before it gives a new one."""
 
     @property
-    def _engine(self) -> Engine | None:
+    def engine(self) -> Engine | None:
+        """The one that has the request, or that ended it."""
         return self._submission.ticket.engine if self._submission else None
+
+    @property
+    def _request(self) -> EngineRequest:
+        return self._continuation.request
 
     @property
     def _given(self) -> int:
@@ -127,13 +118,8 @@ class FailoverRequest:
         return len(self._submission.ticket.request.prompt) - len(self._request.prompt)
 
     @property
-    def engine(self) -> Engine | None:
-        """The one that has the request, or that ended it."""
-        return self._engine
-
-    @property
     def may_be_frozen(self) -> bool:
-        return self._engine is not None and self._engine.may_be_frozen
+        return self.engine is not None and self.engine.may_be_frozen
 
     def open(self, listener: Listener, waiter: Waiter) -> None:
         """The scheduler may hold only a request with no output yet. One that resumes is a move."""
@@ -148,7 +134,7 @@ class FailoverRequest:
 
     def follow(self, origin: Origin | None = None) -> None:
         """Mark the output with what the engine was as it got the request, and with its news."""
-        if not ((submission := self._submission) and (engine := self._engine)):
+        if not ((submission := self._submission) and (engine := self.engine)):
             return
         first, submission.origin = submission.origin, None
         start, length = self._length_at_submit, len(self._output)
@@ -167,11 +153,11 @@ class FailoverRequest:
         """Whether `failure` is only a pause."""
         has_grown = len(self._output) > self._length_at_submit
         is_fruitless = self._fruitless_pauses >= _MAX_FRUITLESS_PAUSES and not has_grown
-        return self._runtime.pool.is_pause(failure, self._engine) and not is_fruitless
+        return self._runtime.pool.is_pause(failure, self.engine) and not is_fruitless
 
     def go_on_after_pause(self, failure: Failure, listener: Listener) -> None:
         """With any engine that runs, or with the first that resumes. Raises if it cannot."""
-        if state := self._state_beyond_repair():
+        if state := self._continuation.state_beyond_repair():
             message = f"The stream cannot go on after that, as it would restart {state}."
             raise UnavailableError("paused", f"{failure.message} {message}")
         has_grown = len(self._output) > self._length_at_submit
@@ -185,8 +171,8 @@ class FailoverRequest:
             raise _refusal(failure.message, self._request)
         if failure.fault is Fault.LOCAL:  # Any other engine would be as far out of reach.
             raise UnavailableError("overloaded", failure.message)
-        assert self._engine is not None
-        self._engine.suspect.set()
+        assert self.engine is not None
+        self.engine.suspect.set()
         engines = self._candidates()
         if obstacle := self._obstacle(failure.fault, engines):
             message = f"{failure.message} {obstacle}"
@@ -195,38 +181,38 @@ class FailoverRequest:
             raise EngineFailedError(message)
         if failure.fault is Fault.BROKE:
             self._moves_left -= 1
-            self._broken.add(self._engine)
+            self._broken.add(self.engine)
             self._length_at_last_break = len(self._output)
         self._leave_engine()
         self._go_on(listener, engines)
         if not self._output:
             return "resubmitted"
-        is_replay = self.to_replay if self._submission else self._lost_state()
+        is_replay = self.to_replay if self._submission else self._continuation.lost_state()
         return "replayed" if is_replay else "moved"
 
     def retry_without_logprobs(self, failure: Failure, listener: Listener) -> bool:
         """Whether an engine refused to give logprobs, and the request is now sent without them."""
         request = self._request
         is_about_them = failure.fault is Fault.REFUSED and "logprob" in failure.message.lower()
-        if not is_about_them or request.sampling.logprobs is None or self._engine is None:
+        if not is_about_them or request.sampling.logprobs is None or self.engine is None:
             return False
-        self._request = replace(request, sampling=replace(request.sampling, logprobs=None))
+        sampling = replace(request.sampling, logprobs=None)
+        self._continuation.request = replace(request, sampling=sampling)
         self._leave_engine(is_tried=False)
         self._go_on(listener)
         return True
 
     def can_leave(self) -> bool:
         """Whether giving up on the engine now would not end the stream, and is called for."""
-        is_followed = self._rest_of_grammar[0] == len(self._output)
-        if self._request.sampling.structured_outputs and not (is_followed or has_turn()):
+        if self._continuation.is_costly and not has_turn():
             return False  # All streams stall together, and each tag takes milliseconds to follow.
         engines = trusted(self._candidates())
         return bool(engines) and not self._obstacle(Fault.BROKE, engines)
 
     def leave(self, failure: Failure) -> None:
         """Give up on the engine. The listener hears of `failure` in its turn."""
-        if self._submission and self._engine:
-            self._engine.give_up(self._submission.id, failure)
+        if self._submission and self.engine:
+            self.engine.give_up(self._submission.id, failure)
 
     def skip_replayed(self, delta: Delta, listener: Listener) -> Delta | None:
         """`delta` without the ids that the client already has.
@@ -241,7 +227,7 @@ class FailoverRequest:
         ):
             self.follow()
             versions = self._lineage.versions(self._resumed, len(self._output) + 1)
-            if len(versions) == 1 or self._lost_state(with_seed=False):
+            if len(versions) == 1 or self._continuation.lost_state(with_seed=False):
                 raise EngineFailedError("The engine failed, and another did not repeat its output.")
             self._leave_engine(is_tried=False)
             self._go_on(listener, may_replay=False)
@@ -256,7 +242,7 @@ class FailoverRequest:
     def _candidates(self) -> list[Engine]:
         if len(self._output) > self._length_at_submit:  # The earlier ones have had time to recover.
             self._tried.clear()
-        tried = [*self._tried, self._engine] if self._engine else self._tried
+        tried = [*self._tried, self.engine] if self.engine else self._tried
         engines = self._runtime.pool.candidates(self._request, tried)
         if not self._output or self._request.sampling.logprobs is None:
             return engines
@@ -266,45 +252,24 @@ class FailoverRequest:
 
     def _obstacle(self, fault: Fault, engines: list[Engine]) -> str | None:
         """Why the request cannot go on with one of `engines`, or None if it can."""
-        if state := self._state_beyond_repair():
+        if state := self._continuation.state_beyond_repair():
             return f"The stream cannot go on elsewhere, as that would restart {state}."
         if not (engines or self._runtime.pool.joining):
             return "No other engine can take it."
         # A request that two engines broke on at the same place may be what breaks them.
         suspect = self._length_at_last_break == len(self._output) and len(engines) == 1
-        too_many = len(self._broken | {self._engine}) > self._runtime.max_moves
+        too_many = len(self._broken | {self.engine}) > self._runtime.max_moves
         if fault is Fault.BROKE and (self._moves_left < 1 or too_many or suspect):
             return "The request has seen too many engines fail to be tried again."
         return None
 
-    def _state_beyond_repair(self) -> str | None:
-        """The sampler state that neither a move nor a replay would bring back."""
-        sampling = self._request.sampling
-        repeats_itself = sampling.temperature == 0 or sampling.seed is not None
-        return self._lost_state() if self._output and not repeats_itself else None
-
-    def _lost_state(self, *, with_seed: bool = True) -> str | None:
-        """As `why_it_cannot_move`, for the place that the output has reached."""
-        sampling, output = self._request.sampling, self._output
-        if not with_seed:
-            sampling = replace(sampling, seed=None)
-        grammar = sampling.structured_outputs
-        if not grammar:
-            return why_it_cannot_move(sampling)
-        if state := why_it_cannot_move(replace(sampling, structured_outputs=None)):
-            return state
-        if self._rest_of_grammar[0] != len(output):
-            rest = remainder(grammar, output, self._runtime.tokenizer.token_bytes)
-            self._rest_of_grammar = len(output), rest
-        return None if self._rest_of_grammar[1] else why_it_cannot_move(sampling)
-
     def _leave_engine(self, *, is_tried: bool = True) -> None:
-        assert self._engine is not None
+        assert self.engine is not None
         self.follow()
         if len(self._output) > self._length_at_submit:
             self._tried.clear()
         if is_tried:
-            self._tried.append(self._engine)
+            self._tried.append(self.engine)
         self.close()
         self._submission, self.to_replay = None, 0
         self._length_at_submit = len(self._output)
@@ -334,24 +299,11 @@ class FailoverRequest:
             engines, last = trusted(engines), spans[-1].version
             engines = [engine for engine in engines if engine.weight_version == last] or engines
             versions = self._lineage.versions(self._resumed, len(self._output))
+            # Other weights would not repeat the output.
             may_replay &= versions <= {None, engines[0].weight_version}
-        self._submit(engines, listener, self._waiter if may_hold else None, may_replay)
-
-    def _submit(
-        self, engines: list[Engine], listener: Listener, waiter: Waiter | None, may_replay: bool
-    ) -> None:
-        """Other weights would not repeat the output, so then a seed alone is no cause to replay."""
-        request, output = replace(self._request), self._output
-        if output:
-            request.sampling = sampling = replace(request.sampling, prompt_logprobs=None)
-            if self._lost_state(with_seed=may_replay):
-                self.to_replay = len(output)
-            else:
-                sampling.structured_outputs = self._rest_of_grammar[1]
-                request.prompt = request.prompt + output.tolist()
-                sampling.max_tokens -= len(output)
-                sampling.min_tokens = max(0, sampling.min_tokens - len(output))
+        request, self.to_replay = self._continuation.next_request(may_replay=may_replay)
         self._submission = Submission(request, self._owner, self._hint)
+        waiter = self._waiter if may_hold else None
         self._runtime.dispatcher.submit(self._submission, engines, listener, waiter)
 
 

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from detok import TextTooLongError, Tokenizer
-from gateway.engines.base import EngineRequest, Sampling, grammar_size
+from gateway.engines.base import EngineRequest, Sampling, grammar_size, why_it_cannot_move
 from gateway.engines.model_info import ModelInfo
 from gateway.errors import ApiError, BadRequestError, PromptTooLongError, quoted
 from gateway.generation.dispatcher import BYTES_PER_SENT_ID
-from gateway.generation.failover import why_it_cannot_move
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
 from gateway.generation.truncation import Truncation

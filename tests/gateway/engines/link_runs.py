@@ -47,7 +47,7 @@ def earlier_in_front(engine, back, front, threads):
 
     engine.script = chained
     post(back, "/pause?mode=abort").raise_for_status()
-    reply = threads.submit(generate, front, prompt=PROMPT, max_tokens=3, logprobs=True)
+    reply = threads.submit(generate, front, prompt=PROMPT, max_tokens=3, top_logprobs=1)
     eventually(lambda: back.metric("tokenwire_paused_requests"))
     post(back, "/resume").raise_for_status()
     assert reply.result().ids == chain(PROMPT, 3)
@@ -55,7 +55,7 @@ def earlier_in_front(engine, back, front, threads):
 
 
 def earlier_behind(front):
-    reply = generate(front, prompt=PROMPT, max_tokens=3, logprobs=True, return_weight_versions=True)
+    reply = generate(front, prompt=PROMPT, max_tokens=3, top_logprobs=1, return_weight_versions=True)
     assert reply.ids == chain(PROMPT, 3)
     assert reply.events[-1]["weight_versions"] == [{"version": "1", "start": 0, "end": 3}]
 

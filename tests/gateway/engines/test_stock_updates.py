@@ -26,6 +26,7 @@ class Stream:
 
     def hear(self, delta, now):
         self.ids += delta.token_ids
+        self.failure = delta.failure
         if delta.origin:
             self._lineage.follow(delta.origin, given=0, first=0, length=len(self.ids))
 
@@ -109,6 +110,17 @@ async def test_ids_that_the_gateway_read_late(monkeypatch, saw_the_pause, expect
     line.id_after(0)
     line.answer("new")
     assert line.stream.versions == ["default", expected]
+
+
+@in_a_loop
+async def test_ids_that_were_read_late_are_sampled_again_if_they_can_be(monkeypatch):
+    line = Timeline(monkeypatch)
+    line.output.can_restart = True
+    line.stall(0.3)
+    line.id_after(0)
+    line.answer("new")
+    await until(lambda: line.stream.failure)
+    assert (line.stream.versions, line.stream.failure) == (["default"], PAUSED)
 
 
 @pytest.fixture

@@ -110,11 +110,11 @@ def test_a_seeded_stream_that_an_update_aborted_moves(new_gateway):
     assert engine.last.prompt == PROMPT + chain(PROMPT, 3)
 
 
-@pytest.mark.parametrize("logprobs", [True, False])
+@pytest.mark.parametrize("logprobs", [1, 0])
 def test_logprobs_of_two_kinds_are_never_joined(pair, logprobs):
     gateway, first, second, fail_over = pair
     first.logprobs_mode, second.logprobs_mode = "raw_logprobs", "processed_logprobs"
     first.script = breaks_after(3, HANG)
-    reply = start(gateway, logprobs=logprobs)
+    reply = start(gateway, top_logprobs=logprobs)
     fail_over()
     assert (streamed(reply).error is None) == (not logprobs)
