@@ -179,7 +179,12 @@ class Trial:
             length = plan.length - (number + 7 * serial) % (plan.length // 2)
             stop_at = number % 2 * (_PROMPT_IDS + length // 2)
             body = {
-                "prompt": [self._marker, stop_at, _FIRST_ID + number % 200, _FIRST_ID + serial % 200],
+                "prompt": [
+                    self._marker,
+                    stop_at,
+                    _FIRST_ID + number % 200,
+                    _FIRST_ID + serial % 200,
+                ],
                 "max_tokens": length,
                 "ignore_eos": True,
                 "return_weight_versions": True,
@@ -218,10 +223,15 @@ async def _post(port, path, body, key=None):
 
 
 def report(findings, plan):
-    table(
-        ["Streams", "Lost", "Across an update", "Ids", "Wrong version", "No version"],
-        [[findings.streams, len(findings.lost), findings.mixed, findings.ids, findings.wrong, findings.unknown]],
-    )  # fmt: skip
+    counts = {
+        "Streams": findings.streams,
+        "Lost": len(findings.lost),
+        "Across an update": findings.mixed,
+        "Ids": findings.ids,
+        "Wrong version": findings.wrong,
+        "No version": findings.unknown,
+    }
+    table(counts, [counts.values()])
     times = {
         "The engines' own load": [plan.load_ms / 1000],
         "POST /weights": findings.calls,

@@ -55,7 +55,9 @@ def earlier_in_front(engine, back, front, threads):
 
 
 def earlier_behind(front):
-    reply = generate(front, prompt=PROMPT, max_tokens=3, top_logprobs=1, return_weight_versions=True)
+    reply = generate(
+        front, prompt=PROMPT, max_tokens=3, top_logprobs=1, return_weight_versions=True
+    )
     assert reply.ids == chain(PROMPT, 3)
     assert reply.events[-1]["weight_versions"] == [{"version": "1", "start": 0, "end": 3}]
 

@@ -8,7 +8,9 @@ from benchmarks.load import Reply
 
 
 def test_no_stream_is_lost_and_no_id_mislabelled(stack, toy_folder, toy, tmp_path):
-    plan = Plan(updates=3, streams=8, kill_every=2, interval=0.3, load_ms=100, step_ms=20, length=60)
+    plan = Plan(
+        updates=3, streams=8, kill_every=2, interval=0.3, load_ms=100, step_ms=20, length=60
+    )
     engines = [stack.enter_context(Scripted(toy_folder, toy, plan)) for _ in range(2)]
     gateway = stack.enter_context(start_gateway(engines)).ready()
     findings = asyncio.run(Trial(plan, [gateway], engines, tmp_path).run())
@@ -18,7 +20,10 @@ def test_no_stream_is_lost_and_no_id_mislabelled(stack, toy_folder, toy, tmp_pat
 
 def test_it_finds_a_wrong_label_and_a_skipped_id():
     def check(*positions):
-        spans = [{"version": "default", "start": 0, "end": 2}, {"version": None, "start": 2, "end": 3}]
+        spans = [
+            {"version": "default", "start": 0, "end": 2},
+            {"version": None, "start": 2, "end": 3},
+        ]
         ids = [stamped(position, checkpoint) for checkpoint, position in enumerate(positions)]
         events = [{"token_ids": ids, "weight_versions": spans}, {"usage": {}}]
         chunks = [f"data: {json.dumps(event)}\n\n".encode() for event in events]
