@@ -147,8 +147,9 @@ class TestStock(VllmContract):
 
     @pytest.fixture(scope="class", params=["python", "rust"])
     @classmethod
-    def server(cls, tiny, request):
+    def server(cls, tiny, request, tmp_path_factory):
         is_rust, env = request.param == "rust", standin("real") | CONTROLS
+        env["VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES"] = str(tmp_path_factory.getbasetemp())
         words = (*ENGINE, "--enable-lora", *PROCESSED * is_rust)
         with vllm_serve(*words, model=tiny.checkpoint(0), rust=is_rust, env=env) as engine:
             cls.temperature = SAMPLED["temperature"] if is_rust else 1.0
@@ -169,7 +170,7 @@ class TestStock(VllmContract):
 
 
 class TestTwoRanks(Scored):
-    """One server for all that goes without LoRA. Requests in a row go to the ranks in turn."""
+    """One server for all that goes without LoRA. vLLM spreads the choices over the ranks."""
 
     temperature = SAMPLED["temperature"]
     asked = SAMPLED | {"n": 4, "top_k": 1000}  # Masks need a top-k. This one leaves every id.

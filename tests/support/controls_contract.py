@@ -36,7 +36,7 @@ def update(server, path, **more):
 
 def across(server, meanwhile, stop="/pause?mode=keep&clear_cache=false", go="/resume", **body):
     """Replies that had begun when the engine was stopped. Each is longer, should one outrun it."""
-    for max_tokens in (150, 600, 3000):
+    for max_tokens in (80, 400, 3000):
         asked = SAMPLED | body | {"max_tokens": max_tokens}
         with server.http.stream("POST", "/v1/generate", json=asked) as response:
             events = read_events(response)
@@ -91,7 +91,7 @@ class ControlsContract(Scored):
 
     def test_a_stream_may_finish_first(self, server, tiny, check):
         old = update(server, tiny.checkpoint(0))
-        asked = SAMPLED | {"max_tokens": 100}
+        asked = SAMPLED | {"max_tokens": 40}
         with server.http.stream("POST", "/v1/generate", json=asked) as response:
             events = read_events(response)
             first = next(events)

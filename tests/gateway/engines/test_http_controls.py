@@ -3,9 +3,10 @@ import asyncio
 import pytest
 
 from gateway.engines.controls import ControlError, ControlRefusedError
+from gateway.engines.link import LinkEngine
 from harness.scripted import by_checkpoint, chain
 from harness.scripted_controls import until
-from tests.gateway.engines.peers import ask, http_engine, ids_of
+from tests.gateway.engines.peers import ask, http_engine, ids_of, opened
 from tests.support.loops import in_a_loop
 
 
@@ -54,6 +55,25 @@ async def test_a_server_without_the_routes_says_how_to_start_it(new_engine):
         with pytest.raises(ControlRefusedError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
             await engine.controls.load_adapter("sql", "/sql", in_place=False)
         assert not engine.paused and not engine.adapters
+
+
+@in_a_loop
+async def test_a_tokenwire_without_an_admin_key_says_how_to_start_it(gateway):
+    async with opened(LinkEngine, gateway.url) as engine:
+        with pytest.raises(ControlRefusedError, match="--admin-key"):
+            await engine.controls.load_weights("/new", "1")
+
+
+@in_a_loop
+async def test_the_load_after_a_failed_one_is_done_twice(server):
+    server.bad_paths = {"/bad"}
+    async with http_engine(server.url) as engine:
+        with pytest.raises(ControlError):
+            await engine.controls.load_weights("/bad", "1")
+        await engine.controls.load_weights("/a", "2")
+        await engine.controls.load_weights("/b", "3")
+    paths = [body["kwargs"]["weights_path"] for _, body in server.calls if "kwargs" in body]
+    assert paths == ["/bad", "/a", "/a", "/b"]
 
 
 @in_a_loop
