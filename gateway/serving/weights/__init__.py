@@ -1,5 +1,6 @@
 """Keeps all of a model's engines on the same weights, and carries a trainer's calls to them.
 
 `board` holds the weights that the engines should have. `members` knows which engines serve and
-which are out. `keeper` brings the second in line with the first, and `operations` changes both.
+which are out, and `versions` which weights are old. `keeper` brings the engines in line with the
+board, and `operations` changes both.
 """

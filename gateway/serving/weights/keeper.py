@@ -1,19 +1,11 @@
-"""Lets an engine serve only with the current weights, and loads them on one that lacks them.
-
-The current weights are those of the last update. One that did not come through this gateway's
-record, but from a trainer or from a replica that shares no store, shows as an engine whose version
-changes. We then know the new name and no path. So an engine with weights that are known to be old
-stays out until someone else updates it, and the others serve.
-"""
+"""Lets an engine serve only with the current weights, and loads them on one that lacks them."""
 
 from __future__ import annotations
 
 import asyncio
 import enum
 import logging
-import math
 from contextlib import suppress
-from itertools import count
 
 from gateway.engines.base import Engine
 from gateway.engines.controls import ControlError, ControlRefusedError, PauseMode
@@ -21,6 +13,7 @@ from gateway.engines.model_info import ModelInfo
 from gateway.scheduling.pool import Pool
 from gateway.serving.weights.board import Board, Checkpoint
 from gateway.serving.weights.members import Member, Members, Results, on_each
+from gateway.serving.weights.versions import Versions
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +41,8 @@ class Keeper:
     def __init__(self, pool: Pool, *, is_on: bool) -> None:
         self.members = Members(pool)
         self.board = Board()
+        self.versions = Versions(self.members, lambda: self.board.wanted)
         self._is_on = is_on
-        self._known: Checkpoint | None = None
-        """The current weights when we last looked."""
-        self._order = count()
-        self._first_seen = {"default": next(self._order)}
         self._info: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
         self._root = ""
         self._has_record = asyncio.Event()
@@ -128,13 +118,13 @@ class Keeper:
                 await asyncio.wait_for(member.ask_state(), _STATE_SECONDS)
 
         await on_each(self.members, ask)
-        if version := self._new_version():
+        if version := self.versions.new_version():
             await self.board.change(current=Checkpoint(version))
         for member in self.members:
             if member.seen_version not in (None, member.engine.weight_version):
                 self.members.behind.discard(member.name)
                 member.next_try = 0.0
-        self._remember()
+        self.versions.remember()
 
     async def update(
         self, checkpoint: Checkpoint, mode: PauseMode, *, is_taken_over: bool = False
@@ -144,16 +134,18 @@ class Keeper:
         await board.change(loading=checkpoint)
 
         async def load(member: Member) -> None:
-            keeps_pause = self._has_current(member) and not is_taken_over
+            keeps_pause = self.versions.has_current(member) and not is_taken_over
             await member.load(checkpoint, mode, keeps_pause=keeps_pause)
             members.behind.discard(member.name)
 
         results = await on_each(members, load)
         if done := results.done:
+            members.behind |= {member.name for member in results.failed}
+            if checkpoint.version in board.wanted.earlier:  # One that is away may have this name.
+                members.behind |= set(members.pool.expected) - {member.name for member in done}
             earlier = [*board.wanted.earlier, checkpoint.version][-_NAMES_KEPT:]
             await board.change(loading=None, current=checkpoint, earlier=earlier)
-            members.behind = set(members.pool.expected) - {member.name for member in done}
-            self._remember()
+            self.versions.remember()
             await on_each([m for m in done if not m.is_serving], self._load_adapters)
             self.place_all(but=list(results.failed))
             await on_each(results.failed, lambda member: member.evict(results.failed[member]))
@@ -166,17 +158,11 @@ class Keeper:
         """Let every engine serve what it has, but one that a failed load may have damaged."""
         await self.board.change(current=None, loading=None, adapters={})
         self.members.behind &= {member.name for member in self.members if member.failures}
-        self._known = None
+        self.versions.remember()
         self.place_all()
 
     def look_soon(self) -> None:
         self._has_news.set()
-
-    def newest(self, versions: list[str]) -> str:
-        return max(versions, key=lambda version: self._first_seen.get(version, math.inf))
-
-    def is_outdated(self, member: Member) -> bool:
-        return member.name in self.members.behind or self._is_replaced(member.engine.weight_version)
 
     def place_all(self, but: list[Member] | None = None) -> None:
         """Let in each engine that needs nothing, and keep the others out."""
@@ -192,7 +178,7 @@ class Keeper:
 
     def _is_settled(self) -> bool:
         """Whether nothing calls for the lock, by what the engines last told."""
-        if self.board.wanted.loading or self.board.wanted.current != self._known:
+        if self.board.wanted.loading or self.versions.has_moved:
             return False
         for member in self.members:
             need = self._need(member)
@@ -203,42 +189,7 @@ class Keeper:
             ):
                 return False
         self.place_all()
-        return self._new_version() is None
-
-    def _new_version(self) -> str | None:
-        """The name of weights that reached an engine some other way, and are now the current."""
-        wanted = self.board.wanted
-        current = wanted.current
-        # An engine may have taken one of a replica's updates, and missed the next.
-        missed = wanted.earlier if current != self._known else []
-        is_served = any(map(self._has_current, self.members)) and current is not None
-        for member in self.members:
-            engine = member.engine
-            version = engine.weight_version
-            if version in (engine.first_weights, current and current.version, *missed):
-                continue
-            has_changed = member.seen_version not in (None, version)
-            if has_changed or not (is_served or engine.paused or self._is_replaced(version)):
-                return version
-        return None
-
-    def _remember(self) -> None:
-        for member in self.members:
-            member.seen_version = member.engine.weight_version
-            self._first_seen.setdefault(member.seen_version, next(self._order))
-        if (current := self.board.wanted.current) and current != self._known:
-            self._first_seen[current.version] = next(self._order)
-        self._known = current
-
-    def _is_replaced(self, version: str) -> bool:
-        """Whether an engine had these weights before the current ones came."""
-        current, seen = self.board.wanted.current, self._first_seen
-        return bool(current and version in seen and seen[version] < seen.get(current.version, 0))
-
-    def _has_current(self, member: Member) -> bool:
-        current = self.board.wanted.current
-        is_named = current is None or member.engine.weight_version == current.version
-        return is_named and member.name not in self.members.behind
+        return self.versions.new_version() is None
 
     def _source(self, member: Member) -> Checkpoint:
         """The weights that it should have."""
@@ -247,18 +198,20 @@ class Keeper:
 
     def _need(self, member: Member) -> _Need:
         engine = member.engine
-        if not self._has_current(member):
+        if not self.versions.has_current(member):
             if self._source(member).path:
                 is_due = asyncio.get_running_loop().time() >= member.next_try
                 return _Need.WEIGHTS if is_due else _Need.RETRY
             # One that only waits its turn in a trainer's own update goes on serving.
-            has_restarted = not member.is_serving or engine.weight_version == "default"
-            is_old = has_restarted and self._is_replaced(engine.weight_version)
+            has_restarted = not member.is_serving or engine.weight_version == engine.first_weights
+            is_old = has_restarted and self.versions.is_replaced(engine.weight_version)
             if is_old or member.name in self.members.behind:
                 return _Need.TRAINER
         if member.is_serving or engine.paused:
             return _Need.NOTHING
-        others = [other.engine for other in self.members.serving if self._has_current(other)]
+        others = [
+            other.engine for other in self.members.serving if self.versions.has_current(other)
+        ]
         return _Need.RESUME if others and all(each.paused for each in others) else _Need.NOTHING
 
     async def _catch_up(self, member: Member) -> None:
@@ -281,7 +234,7 @@ class Keeper:
                     raise error
                 await member.load(source, "keep", keeps_pause=True)
                 self.members.behind.discard(member.name)
-            if self._has_current(member):
+            if self.versions.has_current(member):
                 await member.resume_if_needed()
         except ControlError as second_error:
             self.members.behind.add(member.name)

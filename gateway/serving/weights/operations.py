@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from gateway.engines.base import FIRST_WEIGHTS
 from gateway.engines.controls import (
     ControlRefusedError,
     Controls,
@@ -39,7 +40,7 @@ class Operations:
 
     async def load_weights(self, path: str, version: str, mode: PauseMode) -> dict[str, str | None]:
         """For each engine, why it failed, or None. At least one has the new weights."""
-        if version == "default" and path != self._root:
+        if version == FIRST_WEIGHTS and path != self._root:
             message = "'default' names the weights that engines start with. Give another name."
             raise BadRequestError(message, "version")
         keeper = self._keeper
@@ -80,7 +81,7 @@ class Operations:
         return list(results.done.values())
 
     async def current_version(self) -> str:
-        return self._keeper.newest([state.weight_version for state in await self.states()])
+        return self._keeper.versions.newest([state.weight_version for state in await self.states()])
 
     def describe(self) -> dict[str, Any]:
         """As `schemas.controls.EngineList`."""
@@ -197,7 +198,9 @@ class Operations:
         keeper = self._keeper
         async with keeper.board.locked():
             await keeper.read_engines()
-            members = [member for member in self._members if not keeper.is_outdated(member)]
+            members = [
+                member for member in self._members if not keeper.versions.is_outdated(member)
+            ]
             results = await on_each(members, lambda member: order(member.engine.controls))
         keeper.look_soon()
         return [member.name for member in _require_all(f"Cannot {verb}", results)]
