@@ -39,7 +39,7 @@ def totals(gateway, store):
 
 def measure(gateway, engine, store, branches, turns):
     """Short turns on the last branch, so that what is measured is the reading."""
-    name, reply = f"{branches}-{turns}", engine.tokenizer.encode(text(REPLY_IDS))[:REPLY_IDS]
+    name, reply = f"{branches}-{turns}", engine.tokenizer.encode(text(4 * REPLY_IDS))[:REPLY_IDS]
     engine.script = [reply]
     for _ in range(branches):
         messages = []

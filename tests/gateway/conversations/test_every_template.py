@@ -180,3 +180,27 @@ def test_a_call_that_was_cut_in_a_stream_is_matched_by_its_text(toy, ids):
         client.grow(history('{"city": "Co'), "extended", **options)
         assert engine.last.prompt[: len(earlier) + 1] == earlier + ids("<|im_end|>")
         client.grow(history('{"city": "Br'), "branched", **options)
+
+
+@pytest.mark.parametrize("stop", ["today", "</code>"], ids=["stopped", "ended"])
+def test_a_reply_that_comes_back_with_a_stop_string_loses_no_text(served, stop):
+    name, *parts = served
+    talk = Talk(*parts)
+    talk.engine.script = talk.written(ANSWER)
+    question, reply = talk.client.grow([user("One?")], stop=stop, **talk.options)
+    (before,) = talk.client.request("GET").json()["branches"]
+    reply["content"] += f"{stop}\nCalling tools: find"
+    response = talk.client.post(messages=[question, reply, user("Two?")], **talk.options)
+    if stop == "</code>" and response.headers["x-conversation-turn"] == "branched":
+        assert name.startswith(("gemma4", "mistral", "nemo"))  # They join two replies in a row.
+        assert "the template" in response.headers["x-conversation-reason"]
+        assert "Calling tools: find" in talk.text(talk.engine.last.prompt)
+        return
+    prompt, count = talk.engine.last.prompt, len(before["token_ids"])
+    assert prompt[:count] == before["token_ids"]
+    added = talk.text(prompt[count:])
+    assert (added.count("Calling tools: find"), added.count("Two?"), "sunny" in added) == (
+        1,
+        1,
+        False,
+    )
