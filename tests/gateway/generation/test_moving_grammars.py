@@ -60,7 +60,7 @@ def test_streams_that_stall_together_do_not_all_follow_their_tags_in_one_pass(
         fleet.gateway.loop.now += 0.011
         return remainder(*arguments)
 
-    monkeypatch.setattr("gateway.generation.failover.remainder", slow_remainder)
+    monkeypatch.setattr("gateway.generation.continuation.remainder", slow_remainder)
     fleet.take_turns(*[[*ids("a"), HANG]] * 3, [END_OF_TURN])
     reply = fleet.gateway.start("/v1/chat/completions", BODY | {"n": 3})
     eventually(lambda: fleet.gateway.settle() or len(fleet.requests) == 3)
