@@ -81,15 +81,6 @@ local function cut(record, kept)
   return string.sub(record, 1, kept_end) .. emptied
 end
 
--- Records as one msgpack string, since a client is slow to parse many.
-local function packed(records)
-  local parts = {struct.pack(">BI4", 221, #records)}
-  for place, record in ipairs(records) do
-    parts[2 * place], parts[2 * place + 1] = struct.pack(">BI4", 198, #record), record
-  end
-  return table.concat(parts)
-end
-
 local function is_intact(count, last)
   return count == 0 or starts_with(redis.call("LINDEX", list, count - 1), last)
 end
@@ -109,7 +100,7 @@ function operations.read(index, last, part)
     if size >= PAGE_BYTES or #page >= PAGE_RECORDS then outcome = "more" end
     return outcome == "more"
   end)
-  return outcome, {packed(page), size}
+  return outcome, {page, size}
 end
 
 -- One page of the records at `places`, with their prompts and sampled ids but nothing after those.
@@ -121,7 +112,7 @@ function operations.read_ids(count, last, places)
     page[number], size = cut(record, 2), size + #record
     if size >= PAGE_BYTES then break end
   end
-  return "ok", {packed(page)}
+  return "ok", page
 end
 
 function operations.renew()

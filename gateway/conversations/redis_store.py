@@ -43,8 +43,6 @@ _PLACES_PER_CALL = 1024
 _OWNED = re.compile(r"(?:[0-9a-f]{64})?:")
 """How a list's name starts, and that of no other key."""
 
-_unpacked = msgspec.msgpack.Decoder(list[bytes]).decode
-
 
 class RedisStore:
     """A `Store` in which each conversation is one Redis list."""
@@ -91,8 +89,8 @@ class RedisStore:
                 outcome, page = await self._run(name, "read_ids", seen.count, seen.last, listed)
                 if outcome == "gone":
                     raise gone()
-                hold(len(page[0]))
-                records += _unpacked(page[0])
+                hold(sum(map(len, page)))
+                records += page
                 await take_turn()
         except BaseException:
             records = page = []  # Or the traceback would keep them, outside the memory budget.
@@ -155,8 +153,8 @@ class RedisStore:
                 outcome, page = await self._run(name, "read", seen.count, seen.last, part)
                 if outcome == "gone":
                     return None
-                hold(len(page[0]))
-                size, page = page[1], _unpacked(page[0])
+                page, size = page
+                hold(sum(map(len, page)))
                 if page:
                     seen = Seen(seen.count + len(page), seen.size + size, start_of(page[-1]))
                 records += page
