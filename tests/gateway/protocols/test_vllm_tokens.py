@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from gateway.json_limits import MAX_VALUES
 from gateway.protocols.vllm_tokens import TokensEncoder
 from harness.scripted import chain
 from schemas.vllm_tokens import TokensReply
@@ -67,6 +68,13 @@ def test_the_models_sampling_defaults_do_not_apply(gateway, engine):
     engine.script = [1]
     collect(gateway, {"max_tokens": None})
     assert (engine.last.sampling.top_p, engine.last.sampling.max_tokens) == (1.0, 4096 - 3)
+
+
+def test_a_long_prompt_is_not_held_to_the_limit_on_other_values(new_gateway, toy):
+    gateway = new_gateway()
+    gateway.add_model("long", toy, context_length=2 * MAX_VALUES)
+    reply = collect(gateway, {"max_tokens": 1}, model="long", token_ids=[10] * (MAX_VALUES + 1))
+    assert reply["usage"]["prompt_tokens"] == MAX_VALUES + 1
 
 
 def test_a_stream_goes_on_when_its_engine_breaks(new_gateway):
