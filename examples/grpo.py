@@ -8,6 +8,7 @@ when the new weights load, so some turns span two versions.
 import argparse
 import asyncio
 import copy
+import itertools
 import json
 import os
 import secrets
@@ -25,15 +26,14 @@ from transformers import AutoModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Pick a number.", "What is 12 + 30?"]
-GROUP_SIZE = 6
 TEMPERATURE = 0.9
 LEARNING_RATE = 3e-5
 CLIP = 0.2
 
 
-async def play(client: AsyncOpenAI, question: str) -> float:
+async def play(client: AsyncOpenAI, question: str, seed: int) -> float:
     """One rollout of two turns. Its reward is the share of digits in what the agent says."""
-    settings = ModelSettings(temperature=TEMPERATURE, max_tokens=5)
+    settings = ModelSettings(temperature=TEMPERATURE, max_tokens=5, extra_args={"seed": seed})
     model = OpenAIChatCompletionsModel(MODEL, client)
     agent = Agent("counter", instructions="Be brief.", model=model, model_settings=settings)
     first = await Runner.run(agent, question)
@@ -42,16 +42,18 @@ async def play(client: AsyncOpenAI, question: str) -> float:
     return sum(letter.isdigit() for letter in said) / max(len(said), 1)
 
 
-async def collect(admin: httpx.AsyncClient, client: AsyncOpenAI, prefix: str) -> list[dict]:
-    """Play a group of rollouts for each question, and export them with their rewards."""
+async def collect(
+    admin: httpx.AsyncClient, client: AsyncOpenAI, prefix: str, seeds: range
+) -> list[dict]:
+    """Play a rollout for each seed, taking the questions in turn, and export them with their rewards."""
 
-    async def rollout(question: str, serial: int) -> None:
-        path = f"/conversations/{prefix}{serial}"
+    async def rollout(question: str, seed: int) -> None:
+        path = f"/conversations/{prefix}{seed}"
         own_client = client.with_options(base_url=admin.base_url.join(f"{path}/v1"))
-        metadata = {"question": question, "reward": await play(own_client, question)}
+        metadata = {"question": question, "reward": await play(own_client, question, seed)}
         (await admin.post(f"{path}/metadata", json={"metadata": metadata})).raise_for_status()
 
-    await asyncio.gather(*map(rollout, QUESTIONS * GROUP_SIZE, range(len(QUESTIONS) * GROUP_SIZE)))
+    await asyncio.gather(*map(rollout, itertools.cycle(QUESTIONS), seeds))
     query = {"prefix": prefix, "export": True, "mask_shared": True}
     reply = (await admin.get("/conversations", params=query)).raise_for_status()
     return [json.loads(line) for line in reply.iter_lines()]
@@ -103,7 +105,9 @@ def learn(network, optimizer, conversations: list[dict]) -> None:
     optimizer.step()
 
 
-async def train(admin: httpx.AsyncClient, client: AsyncOpenAI, steps: int, folder: Path) -> None:
+async def train(admin: httpx.AsyncClient, client: AsyncOpenAI, options: argparse.Namespace) -> None:
+    steps, size = options.steps, options.rollouts
+    folder = (options.folder or Path(tempfile.mkdtemp(prefix="grpo-"))).resolve()
     network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     run, networks = secrets.token_hex(4), {}
@@ -113,7 +117,7 @@ async def train(admin: httpx.AsyncClient, client: AsyncOpenAI, steps: int, folde
         network.save_pretrained(folder / version)
         networks[version] = network
         update = admin.post("/weights", json={"path": str(folder / version), "version": version})
-        batch = collect(admin, client, f"{version}-")
+        batch = collect(admin, client, f"{version}-", range(step * size, (step + 1) * size))
         if step:
             batch = asyncio.create_task(batch)
             await asyncio.sleep(1)
@@ -140,6 +144,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gateway", nargs="?", default="http://127.0.0.1:8080")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rollouts", type=int, default=12, help="in each step")
     parser.add_argument("--folder", type=Path, help="for checkpoints; the engines must read it")
     options = parser.parse_args()
     set_tracing_disabled(True)
@@ -148,8 +153,7 @@ async def main() -> None:
         httpx.AsyncClient(base_url=options.gateway, headers=key, timeout=600) as admin,
         AsyncOpenAI(base_url=options.gateway, api_key="none") as client,
     ):
-        folder = options.folder or Path(tempfile.mkdtemp(prefix="grpo-"))
-        await train(admin, client, options.steps, folder.resolve())
+        await train(admin, client, options)
 
 
 if __name__ == "__main__":

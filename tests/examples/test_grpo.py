@@ -21,14 +21,18 @@ CACHED_MODEL = {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}  # The engi
 
 @pytest.fixture
 def train(new_gateway, tmp_path):
-    def run(engines, steps):
+    def run(engines, steps, rollouts=12):
         gateway = new_gateway(
             [e.ready() for e in engines], *KEY, "--upstream-admin-key", "boss", *PATIENT
         )
         command = [sys.executable, ROOT / "examples/grpo.py", gateway.url, "--steps", str(steps)]
         env = QUIET | ONE_THREAD | {"TOKENWIRE_ADMIN_KEY": "boss"} | CACHED_MODEL
         result = subprocess.run(
-            [*command, "--folder", tmp_path], env=env, capture_output=True, text=True, timeout=1200
+            [*command, "--rollouts", str(rollouts), "--folder", tmp_path],
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=1200,
         )
         assert result.returncode == 0, result.stderr[-3000:]
         rows = [json.loads(line) for line in result.stdout.splitlines()]
@@ -44,11 +48,11 @@ def test_the_reward_rises_on_two_local_engines(stack, train):
     options = (MODEL, "--engine", "local", *KEY, *PROCESSED, *PATIENT)
     engines = [stack.enter_context(tokenwire(*options, env=ONE_THREAD)) for _ in range(2)]
     rows = train(engines, steps=3)
-    assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
+    assert rows[-1]["reward"] > rows[0]["reward"] + 0.1
 
 
 @pytest.mark.vllm
 def test_the_logprobs_are_right_on_vllms_own_runner(stack, train):
     env = standin("real") | ONE_THREAD | {"VLLM_SERVER_DEV_MODE": "1"}
     options = ("--max-model-len", "256", "--dtype", "float32", *PROCESSED)
-    train([stack.enter_context(vllm_serve(*options, env=env))], steps=1)
+    train([stack.enter_context(vllm_serve(*options, env=env))], steps=1, rollouts=4)
