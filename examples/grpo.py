@@ -45,7 +45,7 @@ async def play(client: AsyncOpenAI, question: str, seed: int) -> float:
 async def collect(
     admin: httpx.AsyncClient, client: AsyncOpenAI, prefix: str, seeds: range
 ) -> list[dict]:
-    """Play a rollout for each seed, taking the questions in turn, and export them with their rewards."""
+    """Play a rollout for each seed, and export them with their rewards."""
 
     async def rollout(question: str, seed: int) -> None:
         path = f"/conversations/{prefix}{seed}"

@@ -31,8 +31,9 @@ if not find_spec("vllm"):  # transformers imports torch wherever it finds it, wh
     sys.modules["torch"] = None
 
 LONGEST_GROUPS = [
-    "test_installs", "test_grpo", "test_controls", "test_sampling", "test_real_health", "local", "tokenizers", "test_parallel",
-    "test_chart", "each_way", "test_front_end", "test_core", "test_clients",
+    "test_installs", "test_grpo", "test_controls", "test_sampling", "test_real_health", "local",
+    "tokenizers", "test_parallel", "test_chart", "each_way", "test_front_end", "test_core",
+    "test_clients",
 ]  # fmt: skip
 
 
