@@ -83,9 +83,10 @@ def are_from(records: Iterable[bytes], tokenizer: Tokenizer, *, is_likely: bool)
 
 def _readings(prompt: list[int], sampled: list[int], tokenizer: Tokenizer) -> Iterator[str]:
     """What the client may have got: all of it, less a stop string or markup, or after its start."""
-    before = tokenizer.decode(prompt)
-    for skips in (True, False):
-        text = tokenizer.decode(sampled, skip_special_tokens=skips)
+    before, markup = tokenizer.decode(prompt), set(tokenizer.added_tokens.values())
+    answer = max((at for at, each in enumerate(sampled[:-1], 1) if each in markup), default=0)
+    for ids, skips in ((sampled, True), (sampled[answer:], True), (sampled, False)):
+        text = tokenizer.decode(ids, skip_special_tokens=skips)
         yield from (text[:end] for end in range(len(text), 0, -1)[:_LONGEST_TRIMMED])
         yield from (text[start:] for start in range(len(text))[:_LONGEST_TRIMMED])
         yield from (before[start:] + text for start in range(len(before)))
@@ -98,9 +99,13 @@ def _says(turn: Turn, text: str) -> bool:
 def _reads_back(ids: list[int], tokenizer: Tokenizer) -> bool:
     """Its first ids are not compared, as they may have been cut from a longer word."""
     text = tokenizer.decode(ids, skip_special_tokens=False)
+    unspaced, present = text, set(ids)
+    for token, token_id in tokenizer.added_tokens.items():
+        if token_id in present:  # SentencePiece may put a space of its own after each.
+            unspaced = unspaced.replace(f"{token} ", token)
     try:
-        again = tokenizer.encode(text, add_special_tokens=False)
+        encodings = [tokenizer.encode(each, add_special_tokens=False) for each in {text, unspaced}]
     except TextTooLongError:
         return False
     compared = len(ids) * 3 // 4
-    return compared > 0 and again[-compared:] == ids[-compared:]
+    return compared > 0 and any(again[-compared:] == ids[-compared:] for again in encodings)

@@ -39,6 +39,8 @@ def why_branched(
     if not has_all:
         if index >= complete:
             return "the stored turn has more messages before its reply"
+        if parent is None and not closest.top:  # It does not say which.
+            return "the stored turns have other messages, tools or options"
         return named(index) + (" differs" if closest.steps else " or a later one differs")
     for place, mark in enumerate(_split(closest.marks), index - len(closest.marks) // MARK_BYTES):
         if place >= 0 and matches.marks[place] not in (mark, NO_MARK):

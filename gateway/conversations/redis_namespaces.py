@@ -26,7 +26,13 @@ _KEY = f"{PREFIX}namespaces"
 _OUTLASTS_SECONDS = 7 * 86400
 _CHECK_SECONDS = 10
 _RECORDS_LOOKED_AT = 32
-_CONVERSATION = re.compile(r"(?:[0-9a-f]{64})?:((.+?):(?!//).*)", re.DOTALL)
+_CONVERSATION = re.compile(
+    r"(?:[0-9a-f]{64})?:(((?:.*/)?[^/:]*(?:(?<=[T_ ]\d\d):\d\d:\d\d[^/:]*)?):[^/]+)", re.DOTALL
+)
+"""An owner, a path and an id. The last two may have colons, but no id has a slash.
+
+So the path ends at the first colon after its last slash, but for those in a time of day.
+"""
 # Gives the model's namespace. If it has none, that is the first of the candidates that is free.
 # The operator's choice comes before all, unless it holds the ids of another vocabulary.
 _CLAIM = """
@@ -130,6 +136,8 @@ class RedisNamespaces(Namespaces):
         if model.name == model.path:  # Under another path it had another name.
             return own
         former = [path for path in records if path != model.path and await fits(path)]
+        if model.name in former:  # It was served from a hub, and has kept that name.
+            return [model.name, *own]
         if len(former) > 1:
             log.warning(
                 "An earlier release stored conversations with this tokenizer under each of %r. "

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from detok import Tokenizer
+from gateway.conversations.namespaces import are_from
+from gateway.conversations.turns import Turn, make_record
 from tests.gateway.conversations import stored_chains
 from tests.gateway.conversations.client import END, Client
 from tests.gateway.conversations.responder import Responder
@@ -14,6 +16,7 @@ from tests.gateway.conversations.stored_runs import (
     FOLDER,
     KEYS,
     MODEL,
+    TOOLS,
     as_in,
     export,
     play,
@@ -92,9 +95,16 @@ def test_another_model_has_none_of_them(serve, other, path, differs):
     assert Client(before, "a", "ann").shape() == [1]
 
 
-@pytest.mark.parametrize("old_path", [OLD_PATH, "s3://bucket/model"])
-def test_what_an_earlier_release_stored_opens_on_another_folder(serve, shared_redis, old_path):
+@pytest.mark.parametrize(
+    "old_path", ["s3://bucket/model", "/runs/a:b/step-1", "/runs/2027-01-09T12:30:00Z", "/m/", "m"]
+)
+def test_an_earlier_path_is_told_from_the_ids_after_it(serve, shared_redis, old_path):
     load_old(shared_redis, old_path)
+    assert listed(serve("/runs/step-2")) == sorted(step["id"] for step in RUNS["steps"])
+
+
+def test_what_an_earlier_release_stored_opens_on_another_folder(serve, shared_redis):
+    load_old(shared_redis)
     gateway = serve("/runs/step-2")
     gateway.engines[0].adapters = {"tuned"}
     assert listed(gateway) == sorted(step["id"] for step in RUNS["steps"])
@@ -132,6 +142,37 @@ def test_replies_that_are_all_calls_are_recognised_by_their_prompts(serve, share
         *(key for key in RUNS["lists"] if not key.endswith((":tools", ":call ids")))
     )
     assert listed(serve("/runs/step-2")) == ["call ids", "tools"]
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["llama2", "mistral-v3"])
+def test_so_are_those_of_a_tokenizer_that_adds_spaces(data, load, frozen, name):
+    tokenizer = load(data / "tokenizers" / name)
+    prompt = tokenizer.encode("<s>Say hello.</s>Hello.<s>And again?</s>", add_special_tokens=False)
+    turn = Turn(version=1, id="a", parent=None, key=b"", details=[], finish_reason="stop")
+    records = [make_record(turn, prompt, [], [])]
+    assert are_from(records, tokenizer, is_likely=False)
+    assert not are_from(records, frozen, is_likely=False)
+
+
+def test_a_reply_between_markup_and_a_stop_string_is_recognised(serve, shared_redis, frozen):
+    before = serve("/runs/step-1")
+    before.engines[0].script = frozen.encode("<think></think>up END", add_special_tokens=False)
+    Client(before, "a", "ann").say("a", stop="END")
+    shared_redis.delete("tokenwire:conversation:namespaces")  # An earlier release had none.
+    assert listed(serve("/runs/step-2")) == ["a"]
+
+
+def test_other_tools_are_not_blamed_on_an_earlier_releases_messages(serve, shared_redis):
+    load_old(shared_redis)
+    response = Client(serve(OLD_PATH), "branches", "ann").post("a", tools=TOOLS)
+    assert "tools" in response.headers["x-conversation-reason"]
+
+
+def test_of_two_earlier_paths_the_served_name_is_the_models_own(serve, shared_redis):
+    load_old(shared_redis)
+    load_old(shared_redis, "/models/large")
+    assert listed(serve("/runs/step-2", name=OLD_PATH))
 
 
 def test_a_model_that_is_named_by_its_path_never_had_another(serve, shared_redis):
