@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import Literal, NamedTuple
 
 from gateway.conversations.conversations import Conversations
@@ -34,10 +35,13 @@ async def page_of(
     store = conversations.store
     namespace = await store.namespaces.of(model)
     batches = store.replies.firsts if kind == "replies" else store.names
-    found: set[Entry] = set()  # A store may give a name twice.
+    found: list[tuple[str, str]] = []  # Kept in order, so that no one sort is long.
     async for batch in batches(namespace, prefix):
-        found.update(entry for entry in map(Entry._make, batch) if entry > after)
-        if len(found) > 2 * limit:
-            found = {*sorted(found)[: limit + 1]}
+        for entry in batch:
+            place = bisect_left(found, entry)
+            # A store may give a name twice.
+            if entry > after and place <= limit and found[place : place + 1] != [entry]:
+                found.insert(place, entry)
+        del found[limit + 1 :]
         await take_turn()
-    return sorted(found)[:limit], len(found) > limit
+    return [*map(Entry._make, found[:limit])], len(found) > limit

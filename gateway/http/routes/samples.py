@@ -110,17 +110,20 @@ def make_router(models: Models, conversations: Conversations, owners: Collection
         response_model=wire.ConversationList,
         responses={200: {"content": {_JSON_LINES: {}}}},
     )
-    async def list_conversations(request: Request) -> Any:
+    async def list_conversations(request: Request) -> None:
         """Every key's conversations whose ids start with `prefix`. It takes the admin key.
 
         With `export=true` the reply is a line of JSON for each, as its own route gives it.
         """
         query = _query(request, wire.ListQuery)
         if query.export:
-            return await export_many(Exchange.of(request), query)
+            await export_many(Exchange.of(request), query)
+            return
         entries, has_more = await page(query, _entry_in(query.after), query.limit or _DEFAULT_PAGE)
         cursor = f"{entries[-1].owner}:{entries[-1].id}" if has_more else None
-        return {"data": [entry._asdict() for entry in entries], "next": cursor}
+        long_values = LongValues()
+        data = long_values.list((entry._asdict() for entry in entries), len(entries), 4)
+        await send_json(Exchange.of(request), {"data": data, "next": cursor}, long_values)
 
     @router.get(CONVERSATION_PATH, response_model=wire.Conversation)
     async def read_conversation(request: Request, conversation_id: str) -> None:

@@ -60,8 +60,8 @@ def serve(stack, shared_redis, frozen):
     return serve
 
 
-def load_old(client, path=OLD_PATH):
-    for key, records in RUNS["lists"].items():
+def load_old(client, path=OLD_PATH, runs=RUNS):
+    for key, records in runs["lists"].items():
         client.rpush(key.replace(OLD_PATH, path), *map(base64.b64decode, records))
 
 
@@ -103,12 +103,14 @@ def test_an_earlier_path_is_told_from_the_ids_after_it(serve, shared_redis, old_
     assert listed(serve("/runs/step-2")) == sorted(step["id"] for step in RUNS["steps"])
 
 
-def test_what_an_earlier_release_stored_opens_on_another_folder(serve, shared_redis):
-    load_old(shared_redis)
+@pytest.mark.parametrize("commit", ["3ef64c6", "74e1aea"])
+def test_what_an_earlier_release_stored_opens_on_another_folder(serve, shared_redis, commit):
+    runs = json.loads((FOLDER / f"{commit}.json").read_text())
+    load_old(shared_redis, runs=runs)
     gateway = serve("/runs/step-2")
     gateway.engines[0].adapters = {"tuned"}
-    assert listed(gateway) == sorted(step["id"] for step in RUNS["steps"])
-    for step in RUNS["steps"]:
+    assert listed(gateway) == sorted(step["id"] for step in runs["steps"])
+    for step in runs["steps"]:
         found = export(gateway, step)
         assert as_in(step["before"], found) == step["before"]
         for branch in found["branches"]:

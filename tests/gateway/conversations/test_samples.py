@@ -185,6 +185,20 @@ def test_an_admin_lists_every_keys_conversations_by_prefix(gateway, admin):
     assert "'prefix'" in refusal(admin("GET", "/conversations", prefx="r"), 400).message
 
 
+def test_a_long_page_has_each_name_once_and_in_order(gateway, admin, monkeypatch):
+    names = [(f"{number * 7 % 3000:04}", ANN) for number in range(3000)]
+
+    async def scan(namespace, prefix):
+        for start in range(0, len(names), 500):
+            yield names[start : start + 600]
+
+    monkeypatch.setattr(gateway.parts.conversations.store, "names", scan)
+    page = ConversationList(**admin("GET", "/conversations", limit=2000).json())
+    rest = ConversationList(**admin("GET", "/conversations", after=page.next).json())
+    assert [(each.id, each.owner) for each in page.data + rest.data] == sorted(names)
+    assert (len(page.data), rest.next) == (2000, None)
+
+
 def test_an_admin_tells_two_keys_apart_and_a_holder_sees_only_its_own(gateway, ann, admin):
     for key in ("ann", "bo"):
         Client(gateway, "same", key).say(key)
