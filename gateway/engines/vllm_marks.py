@@ -5,9 +5,10 @@ here never sends. But an update takes a pause, and so silences the whole engine.
 each other closely, they pass. After a silence they are kept back, and the engine is asked for its
 version. Its answer is theirs too: an update takes several calls, and cannot outrun a prompt ask.
 
-That fails if the gateway did not run at the time. The kept ids are then dropped, and their request
-goes on as after a pause. Only a request that cannot gets them with None for a version, until its
-last chunk tells it. So do all if the version changed with no silence, or if nobody answers.
+That fails if the gateway did not run at the time, or if ids were kept for as long as a load takes.
+The kept ids are then dropped, and their request goes on as after a pause. Only a request that
+cannot gets them with None for a version, until its last chunk tells it. So do all if the version
+changed with no silence, or if nobody answers.
 """
 
 from __future__ import annotations
@@ -32,12 +33,14 @@ _TWO_UPDATES = 0.5
 class Output:
     """One request's ids, on their way from the engine's reply to the listener."""
 
-    __slots__ = ("can_restart", "confirmed", "delivered", "id", "kept")
+    __slots__ = ("can_restart", "confirmed", "delivered", "id", "kept", "kept_since")
 
     def __init__(self, request_id: str, *, can_restart: bool = False) -> None:
         self.id = request_id
         self.can_restart = can_restart
         self.kept: list[Delta] = []
+        self.kept_since = 0.0
+        """None of `kept` arrived before this."""
         self.delivered = 0
         self.confirmed = 0
         """How many of the delivered ids an answer has borne out."""
@@ -147,12 +150,15 @@ class WeightMarks:
             lag = self._stalled if self._is_frozen else self._lagged
             if not self._had_long_silence:
                 self._doubt_unconfirmed()
-            if lag >= self._confirmed:
+            before_the_load = monotonic() - _LONG_SILENCE
+            may_be_old = any(o.kept and o.kept_since <= before_the_load for o in self._outputs)
+            if lag >= self._confirmed or may_be_old:
                 self._restart_kept()
                 self.give_up()
             self._change(version)
         for output, delivered, kept in ask.outputs:
             output.confirmed = max(output.confirmed, delivered + self._release(output, kept))
+            output.kept_since = max(output.kept_since, ask.sent)
         self._confirmed, self._had_long_silence = ask.sent, False
         self._is_frozen = is_paused and ask.was_silent and self._arrived <= ask.sent
         is_steady = self._silence_ended <= ask.sent and monotonic() - self._arrived < SILENCE
@@ -182,6 +188,8 @@ class WeightMarks:
             self._silence_ended = now
         self._had_long_silence |= now - self._arrived >= _LONG_SILENCE
         self._arrived = self._engine.last_output = now
+        if not output.kept:
+            output.kept_since = now
         output.kept.append(delta)
         self.keep_all()
 

@@ -88,6 +88,20 @@ async def test_an_answer_does_not_speak_for_ids_that_came_after_its_ask(monkeypa
 
 
 @in_a_loop
+async def test_an_id_that_was_kept_through_the_load_is_not_taken_for_a_new_one(monkeypatch):
+    line = Timeline(monkeypatch)
+    line.now += 0.05
+    blocked_by_the_load = line.marks.ask()
+    line.id_after(0.001)
+    line.now += 0.5
+    line.marks.answer(blocked_by_the_load, "default", True)
+    line.answer("new", is_paused=True)
+    line.id_after(0.05)
+    line.answer("new")
+    assert line.stream.versions == ["default", None, "new"]
+
+
+@in_a_loop
 async def test_a_change_with_no_silence_has_no_version_until_the_last_chunk(monkeypatch):
     line = Timeline(monkeypatch)
     line.id_after(0.01)
