@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -122,9 +123,9 @@ class Upstreams:
         names = [card.id for card in bases]
         root = bases[0].root or names[0]
         model = options.model or root
-        if model in names and model != root:
-            model = root  # A served name need not be a place where files can be found.
-        elif model != root and not Path(model).is_dir():
+        if model in names or model == root:
+            model = _place_of_files(root, names[0] if model == root else model)
+        elif not Path(model).is_dir():
             raise UnfitError(f"it serves {names[0]!r}, not {model!r}.")
 
         source = options.tokenizer or model
@@ -206,6 +207,12 @@ class Upstreams:
                     raise
                 tasks.create_task(self._health.close_when_idle(engine))
             await asyncio.sleep(_RETRY_INTERVAL)
+
+
+def _place_of_files(root: str, served_name: str) -> str:
+    """A served name need not have files. It may, if the root is a checkpoint on another machine."""
+    is_elsewhere = Path(root).is_absolute() and not os.access(root, os.R_OK)
+    return served_name if is_elsewhere and "/" in served_name else root
 
 
 async def _cards_when_ready(server: Server) -> list[UpstreamCard]:

@@ -6,7 +6,7 @@ import pytest
 from detok import Tokenizer
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
-from gateway.serving.upstreams import UpstreamOptions, Upstreams
+from gateway.serving.upstreams import UpstreamOptions, Upstreams, _place_of_files
 from gateway.serving.weights.keeper import Keeper
 from harness.scripted import ScriptedVllm
 from harness.servers import eventually, free_port, tokenwire
@@ -39,6 +39,13 @@ def test_another_model_than_the_one_named(new_engine):
     with tokenwire("some/model", "--upstream", new_engine().url) as gateway:
         assert gateway.exit_code() == 1
         assert "serves 'toy', not 'some/model'" in gateway.log
+
+
+def test_files_come_from_the_served_name_if_the_checkpoint_is_elsewhere(tmp_path):
+    assert _place_of_files(str(tmp_path), "org/model") == str(tmp_path)
+    assert _place_of_files(str(tmp_path / "step-7"), "org/model") == "org/model"
+    assert _place_of_files("org/tuned", "org/model") == "org/tuned"
+    assert _place_of_files(str(tmp_path / "step-7"), "prod") == str(tmp_path / "step-7")
 
 
 def test_waiting_ejection_and_return(new_engine, other, toy):
