@@ -68,6 +68,12 @@ async def read_body(exchange: Exchange, schema: type[Body]) -> Body:
     return parsed
 
 
+async def read_admins_body(exchange: Exchange, schema: type[Body]) -> Body:
+    """With no limit on its values. A weight transfer lists each of a model's tensors."""
+    body = await exchange.read_body()
+    return await run_sized(len(body), lambda: validate(schema, _parse(body)))
+
+
 def _is_surely_simple(body: bytearray) -> bool:
     """Whether it has few values even if all punctuation inside its strings were JSON's own.
 

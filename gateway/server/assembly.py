@@ -220,14 +220,17 @@ class Gateway:
         )
         keeper = self.keepers[pool]
         keeper.set_model(info, self._make_board(info.names[0]))
-        weights = Operations(keeper, info.root)
+        weights = Operations(keeper)
         salts_by_key = settings.has_several_keys
         self.models.add(ServedModel(info, runtime, dialect, weights, salts_by_key=salts_by_key))
 
     def _make_board(self, model_name: str) -> Board:
-        """Gateways are replicas of one another if they share a store, a model and an admin key."""
+        """Gateways are replicas of one another if they share a store, a model and an admin key.
+
+        One that runs its own engine is not: it would wait for its own caller's lock.
+        """
         settings = self._settings
-        if "://" not in settings.store:
+        if "://" not in settings.store or not settings.upstream:
             return Board()
         from gateway.serving.weights.redis_board import RedisBoard  # Its library is slow to load.
 

@@ -53,7 +53,8 @@ class HealthChecks:
             while True:
                 engine.suspect.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(engine.suspect.wait(), CHECK_INTERVAL)
+                    async with asyncio.timeout(CHECK_INTERVAL):
+                        await engine.suspect.wait()
                     await asyncio.sleep(0.05)  # One check for all the streams that failed together.
                 # An idle vLLM runs its model to answer, so it is asked less often.
                 idle = monotonic() - max(asked, engine.last_output)

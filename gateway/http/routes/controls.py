@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from gateway.engines.controls import ControlState, TransferCall
-from gateway.http.bodies import read_body, validate
+from gateway.http.bodies import read_admins_body, validate
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
 from gateway.http.watching import WatchConnection
@@ -148,8 +148,10 @@ def make_router(models: Models) -> APIRouter:
             if schema := _TRANSFER_BODIES.get(call):
                 has_body = exchange.header(b"content-length") not in ("", "0")
                 has_body |= b"transfer-encoding" in exchange.headers
-                fields = await read_body(exchange, schema) if has_body else validate(schema, {})
-                body = fields.model_dump(exclude_none=True)
+                fields = (
+                    await read_admins_body(exchange, schema) if has_body else validate(schema, {})
+                )
+                body = {name: value for name, value in fields if value is not None}
             await (await operations(request)).transfer(call, body)
             return {"message": "Done"}
 

@@ -31,9 +31,15 @@ class Wanted(msgspec.Struct, frozen=True, kw_only=True):
     loading: Checkpoint | None = None
     """An update that has begun. If the lock is free, its replica died, and another finishes it."""
     earlier: list[str] = []
-    """The versions of the last few updates."""
+    """The versions of the last few updates, and those that engines had when a run ended."""
+    behind: list[str] = []
+    """Engines that failed or missed an update, whatever version they say that they have."""
+    has_trainer: bool = False
+    """Whether one has called a gateway in this run, and not only its engines."""
     adapters: dict[str, str] = {}
     """The path of each adapter that was loaded through a gateway."""
+    adapter_holders: list[str] = []
+    """Engines that have missed no load of an adapter."""
 
 
 class Board:
@@ -51,8 +57,9 @@ class Board:
 
     async def change(self, **fields: Any) -> None:
         """Call this inside `locked`."""
-        self.wanted = replace(self.wanted, serial=self.wanted.serial + 1, **fields)
-        await self.sync()
+        if (changed := replace(self.wanted, **fields)) != self.wanted:
+            self.wanted = replace(changed, serial=changed.serial + 1)
+            await self.sync()
 
     @asynccontextmanager
     async def locked(self, *, needs_store: bool = False) -> AsyncIterator[None]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import enum
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 
 from gateway.engines.base import Engine
 from gateway.engines.controls import ControlError, ControlRefusedError, PauseMode
 from gateway.engines.model_info import ModelInfo
 from gateway.scheduling.pool import Pool
+from gateway.serving.weights.adapters import load_missed_adapters
 from gateway.serving.weights.board import Board, Checkpoint
 from gateway.serving.weights.members import Member, Members, Results, on_each
 from gateway.serving.weights.versions import Versions
@@ -18,6 +20,8 @@ from gateway.serving.weights.versions import Versions
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
+_RENEW_SECONDS = 30
+"""With no controls, a look only keeps the record alive in the store."""
 _STATE_SECONDS = 5
 _NAMES_KEPT = 16
 _EXPECTED_SECONDS = 30
@@ -28,7 +32,10 @@ class _Need(enum.Enum):
     NOTHING = ""
     WEIGHTS = "It is loading the current weights."
     RETRY = "It waits to try a failed load again."
-    TRAINER = "It has old weights, and this gateway has no path for the current ones."
+    TRAINER = (
+        "It has old weights, and this gateway has no path for the current ones. "
+        "Load weights, or end the run with DELETE /weights."
+    )
     RESUME = "The other engines are paused."
 
 
@@ -48,7 +55,8 @@ class Keeper:
         self._has_record = asyncio.Event()
         self._has_record.set()
         self._has_news = asyncio.Event()
-        pool.watchers.append(self.look_soon)
+        if is_on:
+            pool.watchers.append(self.look_soon)
 
     def set_model(self, info: ModelInfo, board: Board) -> None:
         """Engines then wait until `run` has read the board."""
@@ -81,9 +89,11 @@ class Keeper:
             if info.names[0] != info.root and not board.wanted.serial:
                 await board.change(first_root=info.root)
             self._has_record.set()
+            interval = _LOOK_SECONDS if self._is_on else _RENEW_SECONDS
             while True:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._has_news.wait(), _LOOK_SECONDS)
+                    async with asyncio.timeout(interval):  # `wait_for` may swallow a cancel.
+                        await self._has_news.wait()
                 self._has_news.clear()
                 await self._look()
         finally:
@@ -93,49 +103,64 @@ class Keeper:
         try:
             await self.board.sync()
             if self._is_on and not self._is_settled():
-                async with self.board.locked():
+                async with self.locked():
                     await self.settle()
         except Exception:  # With no keeper, no engine could ever join again.
             log.exception("Cannot bring the engines to the current weights.")
 
+    @asynccontextmanager
+    async def locked(self, *, needs_store: bool = False) -> AsyncIterator[None]:
+        """As `Board.locked`. An update that a dead replica began is finished first."""
+        board, members = self.board, self.members
+        async with board.locked(needs_store=needs_store):
+            members.behind = set(board.wanted.behind)
+            try:
+                if (checkpoint := board.wanted.loading) and list(members):
+                    log.warning("Finishing a replica's update to %r.", checkpoint.version)
+                    await self.update(checkpoint, "keep")
+                yield
+            finally:
+                if not board.wanted.loading:
+                    await board.change(behind=sorted(members.behind))
+
     async def settle(self) -> None:
         """Ask the engines what they have, and act on it. The board must be locked."""
-        if checkpoint := self.board.wanted.loading:
-            log.warning("Finishing the update to %r that a replica began.", checkpoint.version)
-            await self.update(checkpoint, "keep", is_taken_over=True)
         await self.read_engines()
+        if self._is_abandoned():
+            log.warning("No engine has the weights that were current. All serve what they have.")
+            await self.forget()
         loading = [member for member in self.members if self._need(member) is _Need.WEIGHTS]
-        self.place_all(but=loading)
+        await self._admit(but=loading)
         await on_each(loading, self._catch_up)
-        await on_each([m for m in self.members if not m.is_serving], self._load_adapters)
-        self.place_all()
+        await self._admit()
 
     async def read_engines(self) -> None:
         """What they last told may be a second old. Take a change of theirs for an update."""
 
         async def ask(member: Member) -> None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(member.ask_state(), _STATE_SECONDS)
+                async with asyncio.timeout(_STATE_SECONDS):
+                    await member.ask_state()
 
         await on_each(self.members, ask)
         if version := self.versions.new_version():
             await self.board.change(current=Checkpoint(version))
         for member in self.members:
             if member.seen_version not in (None, member.engine.weight_version):
-                self.members.behind.discard(member.name)
                 member.next_try = 0.0
+                if not self.versions.source(member).path:  # A trainer's transfer has reached it.
+                    self.members.behind.discard(member.name)
         self.versions.remember()
 
-    async def update(
-        self, checkpoint: Checkpoint, mode: PauseMode, *, is_taken_over: bool = False
-    ) -> Results[None]:
+    async def update(self, checkpoint: Checkpoint, mode: PauseMode) -> Results[None]:
         """Load it on every engine. If none takes it, the old weights go on. Lock the board."""
         members, board = self.members, self.board
-        await board.change(loading=checkpoint)
+        # If we die now, nobody knows what any of them has, nor who paused it.
+        in_doubt = members.behind | {member.name for member in members}
+        await board.change(loading=checkpoint, behind=sorted(in_doubt))
 
         async def load(member: Member) -> None:
-            keeps_pause = self.versions.has_current(member) and not is_taken_over
-            await member.load(checkpoint, mode, keeps_pause=keeps_pause)
+            await member.load(checkpoint, mode, keeps_pause=self.versions.has_current(member))
             members.behind.discard(member.name)
 
         results = await on_each(members, load)
@@ -146,8 +171,7 @@ class Keeper:
             earlier = [*board.wanted.earlier, checkpoint.version][-_NAMES_KEPT:]
             await board.change(loading=None, current=checkpoint, earlier=earlier)
             self.versions.remember()
-            await on_each([m for m in done if not m.is_serving], self._load_adapters)
-            self.place_all(but=list(results.failed))
+            await self._admit(but=results.failed)
             await on_each(results.failed, lambda member: member.evict(results.failed[member]))
         else:
             await board.change(loading=None)
@@ -156,19 +180,27 @@ class Keeper:
 
     async def forget(self) -> None:
         """Let every engine serve what it has, but one that a failed load may have damaged."""
-        await self.board.change(current=None, loading=None, adapters={})
-        self.members.behind &= {member.name for member in self.members if member.failures}
+        members, wanted = self.members, self.board.wanted
+        left = [*wanted.earlier, *(member.engine.weight_version for member in members)]
+        await self.board.change(
+            current=None,
+            loading=None,
+            earlier=list(dict.fromkeys(left))[-_NAMES_KEPT:],
+            adapters={},
+            has_trainer=False,
+        )
+        members.behind -= {member.name for member in members if member.is_untouched}
         self.versions.remember()
         self.place_all()
 
     def look_soon(self) -> None:
         self._has_news.set()
 
-    def place_all(self, but: list[Member] | None = None) -> None:
+    def place_all(self, but: Collection[Member] = ()) -> None:
         """Let in each engine that needs nothing, and keep the others out."""
         now = asyncio.get_running_loop().time()
         for member in self.members:
-            if member in (but or ()) or (need := self._need(member)) is _Need.RETRY:
+            if member in but or (need := self._need(member)) is _Need.RETRY:
                 continue
             if need is _Need.NOTHING:
                 member.let_in()
@@ -178,7 +210,10 @@ class Keeper:
 
     def _is_settled(self) -> bool:
         """Whether nothing calls for the lock, by what the engines last told."""
-        if self.board.wanted.loading or self.versions.has_moved:
+        wanted = self.board.wanted
+        if wanted.loading:
+            return not list(self.members)
+        if self.versions.has_moved or self.members.behind != set(wanted.behind):
             return False
         for member in self.members:
             need = self._need(member)
@@ -189,17 +224,23 @@ class Keeper:
             ):
                 return False
         self.place_all()
-        return self.versions.new_version() is None
+        return self.versions.new_version() is None and not self._is_abandoned()
 
-    def _source(self, member: Member) -> Checkpoint:
-        """The weights that it should have."""
-        engine = member.engine
-        return self.board.wanted.current or Checkpoint(engine.first_weights, engine.root)
+    def _is_abandoned(self) -> bool:
+        """Whether all engines have restarted, and we know of nobody who would update them."""
+        late = asyncio.get_running_loop().time() - _EXPECTED_SECONDS
+        waiting = [
+            self._need(member) is _Need.TRAINER
+            and member.arrived < late
+            and not member.engine.paused
+            for member in self.members
+        ]
+        return bool(waiting) and all(waiting) and not self.board.wanted.has_trainer
 
     def _need(self, member: Member) -> _Need:
         engine = member.engine
         if not self.versions.has_current(member):
-            if self._source(member).path:
+            if self.versions.source(member).path:
                 is_due = asyncio.get_running_loop().time() >= member.next_try
                 return _Need.WEIGHTS if is_due else _Need.RETRY
             # One that only waits its turn in a trainer's own update goes on serving.
@@ -218,19 +259,21 @@ class Keeper:
         member.keep_out(_Need.WEIGHTS.value, is_expected=not member.failures)
         self.members.behind.add(member.name)
         try:
-            await member.load(self._source(member), "keep", keeps_pause=False)
+            await member.load(self.versions.source(member), "keep", keeps_pause=False)
         except ControlError as error:
-            log.warning("Engine %s cannot load the current weights: %s", member.name, error)
-            await member.evict(error)
-        else:
-            self.members.behind.discard(member.name)
+            lacks_controls = isinstance(error, ControlRefusedError) and member.is_untouched
+            if self.board.wanted.current or not lacks_controls:
+                log.warning("Engine %s cannot load the current weights: %s", member.name, error)
+                await member.evict(error)
+                return
+        self.members.behind.discard(member.name)
 
     async def _go_back(self, member: Member, error: ControlError) -> None:
         """After an update that failed everywhere. A load may have failed half-way."""
         try:
             if not isinstance(error, ControlRefusedError):
                 self.members.behind.add(member.name)
-                if not (source := self._source(member)).path:
+                if not (source := self.versions.source(member)).path:
                     raise error
                 await member.load(source, "keep", keeps_pause=True)
                 self.members.behind.discard(member.name)
@@ -240,15 +283,12 @@ class Keeper:
             self.members.behind.add(member.name)
             await member.evict(second_error)
 
-    async def _load_adapters(self, member: Member) -> None:
-        """An engine that was out may have missed new contents under a name that it has."""
-        if self._need(member) is not _Need.NOTHING:
-            return
-        controls = member.engine.controls
-        for name, path in self.board.wanted.adapters.items():
-            try:
-                await controls.load_adapter(name, path, in_place=name in member.engine.adapters)
-            except ControlError as error:  # It then gets no request for that adapter.
-                log.warning("Engine %s cannot load the adapter %r: %s", member.name, name, error)
-                with suppress(ControlError):
-                    await controls.unload_adapter(name)
+    async def _admit(self, but: Collection[Member] = ()) -> None:
+        """As `place_all`, but an engine first gets the adapters that it has missed."""
+        self.place_all(but=[*but, *(joining := self._joining(but))])
+        await load_missed_adapters(joining, self.board)
+        self.place_all(but=[*but, *self._joining(but=joining)])  # Those wait for the next look.
+
+    def _joining(self, but: Collection[Member]) -> list[Member]:
+        outside = [member for member in self.members if not (member.is_serving or member in but)]
+        return [member for member in outside if self._need(member) is _Need.NOTHING]

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LEFT_BEHIND = Failure(Fault.UNAVAILABLE, "The engine could not load the new weights.")
+_LONGEST_CALL_SECONDS = 3600.0
+"""An engine may pass its checks and never answer a call, which would keep the lock for ever."""
 
 
 class Member:
@@ -42,9 +44,15 @@ class Member:
     def is_serving(self) -> bool:
         return self.engine in self._pool.ready
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether no load can have damaged it, as it has not been left paused."""
+        return not (self.needs_resume or self.engine.paused)
+
     def let_in(self) -> None:
         if not (self.is_serving or self._gone.done()):
             log.info("Engine %s is in the pool.", self.name)
+            self.failures, self.needs_resume = 0, False  # Another replica may have mended it.
             self._pool.add(self.engine)
             self._set_joining(is_joining=False)
 
@@ -64,16 +72,22 @@ class Member:
             self._pool.remove(self.engine)
 
     async def call(self, work: Awaitable[T]) -> T:
-        """A control call has no time limit of its own: it ends if the engine fails its checks."""
+        """A control call may take long, but it ends if the engine fails its checks."""
         task = asyncio.ensure_future(work)
         try:
             either: list[asyncio.Future[Any]] = [task, self._gone]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
+            await asyncio.wait(
+                either, timeout=_LONGEST_CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if task.done():
+                return task.result()
+            if self._gone.done():
                 raise ControlError("The engine failed its health check.")
-            return task.result()
+            raise ControlError(f"The engine did not answer in {_LONGEST_CALL_SECONDS:g} s.")
         finally:
             task.cancel()
+            # It may yet end with an error of its own, which asyncio would log as never retrieved.
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
     async def ask_state(self) -> ControlState:
         engine, notes = self.engine, self.engine.notes
@@ -151,7 +165,7 @@ class Members:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.behind: set[str] = set()
-        """Engines that failed or missed an update, whatever version they say that they have."""
+        """As `Wanted.behind`, which gets it when the lock is freed."""
         self._members: dict[Engine, Member] = {}
 
     def __iter__(self) -> Iterator[Member]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from gateway.engines.base import FIRST_WEIGHTS
@@ -33,18 +34,17 @@ _Order = Callable[[Controls], Awaitable[None]]
 class Operations:
     """Each raises an `ApiError` that names the engines which failed. A 4xx changed nothing."""
 
-    def __init__(self, keeper: Keeper, root: str) -> None:
+    def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self._members = keeper.members
-        self._root = root
 
     async def load_weights(self, path: str, version: str, mode: PauseMode) -> dict[str, str | None]:
         """For each engine, why it failed, or None. At least one has the new weights."""
-        if version == FIRST_WEIGHTS and path != self._root:
+        if version == FIRST_WEIGHTS and {each.engine.root for each in self._members} != {path}:
             message = "'default' names the weights that engines start with. Give another name."
             raise BadRequestError(message, "version")
         keeper = self._keeper
-        async with keeper.board.locked(needs_store=True):
+        async with self._locked(needs_store=True):
             await keeper.read_engines()
             results = await keeper.update(Checkpoint(version, path), mode)
         if not results.done:
@@ -57,13 +57,13 @@ class Operations:
 
     async def forget_weights(self) -> None:
         """Engines that join from now on serve what they started with."""
-        async with self._keeper.board.locked(needs_store=True):
+        async with self._locked(needs_store=True):
             await self._keeper.forget()
 
     async def name_weights(self, version: str) -> None:
         """Not on an engine that is out, whose weights are known to be others."""
         keeper = self._keeper
-        async with keeper.board.locked():
+        async with self._locked():
             results = await on_each(
                 self._members.serving, lambda member: member.engine.controls.name_weights(version)
             )
@@ -135,7 +135,7 @@ class Operations:
 
     async def load_adapter(self, name: str, path: str, in_place: bool) -> None:
         board = self._keeper.board
-        async with board.locked():
+        async with self._locked():
             adapters = board.wanted.adapters | {name: path}
             if len(adapters) > MAX_ADAPTERS:
                 message = f"There are {MAX_ADAPTERS} adapters already. Unload one."
@@ -145,14 +145,15 @@ class Operations:
                 lambda member: member.engine.controls.load_adapter(name, path, in_place=in_place),
             )
             if results.done:
-                await board.change(adapters=adapters)
+                holders = sorted(member.name for member in results.done)
+                await board.change(adapters=adapters, adapter_holders=holders)
                 if in_place:  # Or they would serve the old contents under the same name.
                     await on_each(results.failed, lambda m: m.engine.controls.unload_adapter(name))
         _require_all("Cannot load the adapter", results)
 
     async def unload_adapter(self, name: str) -> None:
         board = self._keeper.board
-        async with board.locked():
+        async with self._locked():
             await on_each(self._members, lambda member: member.engine.refresh_adapters())
             holders = [member for member in self._members if name in member.engine.adapters]
             if name in board.wanted.adapters:
@@ -171,13 +172,19 @@ class Operations:
         return sum(_require_all("Cannot ask the engine", results).values())
 
     async def transfer(self, call: TransferCall, body: Mapping[str, Any]) -> None:
-        async with self._keeper.board.locked():
+        async with self._locked():
             results = await on_each(
                 self._only_engine(), lambda member: member.engine.controls.transfer(call, body)
             )
             if call == "finish_weight_update":
                 await self._keeper.settle()
         _require_all("The transfer failed", results)
+
+    @asynccontextmanager
+    async def _locked(self, *, needs_store: bool = False) -> AsyncIterator[None]:
+        async with self._keeper.locked(needs_store=needs_store):
+            await self._keeper.board.change(has_trainer=True)
+            yield
 
     def _only_engine(self) -> list[Member]:
         if len(self._members.pool.expected) > 1:
@@ -189,14 +196,14 @@ class Operations:
         return list(self._members)
 
     async def _stop(self, verb: str, order: _Order) -> list[str]:
-        async with self._keeper.board.locked():
+        async with self._locked():
             results = await on_each(self._members, lambda member: order(member.engine.controls))
         return [member.name for member in _require_all(f"Cannot {verb}", results)]
 
     async def _restart(self, verb: str, order: _Order) -> list[str]:
         """An engine that failed an update is paused, so that no replica uses it. It stays so."""
         keeper = self._keeper
-        async with keeper.board.locked():
+        async with self._locked():
             await keeper.read_engines()
             members = [
                 member for member in self._members if not keeper.versions.is_outdated(member)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import msgspec
 
 from gateway.conversations.redis_link import RedisLink
+from gateway.conversations.stores import StoreDownError
 from gateway.errors import UnavailableError
 from gateway.serving.weights.board import Board, Wanted
 
@@ -51,9 +52,7 @@ class RedisBoard(Board):
         )
 
     async def sync(self) -> None:
-        if self._link.is_hung:
-            return
-        with suppress(UnavailableError), self._link.calling():
+        with suppress(UnavailableError), self._calling():
             ours = self.wanted
             values = [ours.serial, msgspec.json.encode(ours), self._lifetime]
             record = await self._sync([self._key], values)
@@ -77,14 +76,30 @@ class RedisBoard(Board):
             finally:
                 holding.cancel()
                 await asyncio.wait([holding])
-                with suppress(UnavailableError), self._link.calling():
+                with suppress(UnavailableError), self._calling():
                     await self._release([self._lock_key], [holder])
 
     async def close(self) -> None:
         await self._link.close()
 
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A pause or a joining engine must not wait for a store that hangs."""
+        if self._link.is_hung:
+            raise StoreDownError
+        task = asyncio.current_task()
+        assert task is not None
+        cancels = task.cancelling()
+        try:
+            with self._link.calling():
+                yield
+        finally:
+            # On Python 3.11 the library may swallow one, and we would hold the lock for ever.
+            if task.cancelling() > cancels:
+                raise asyncio.CancelledError
+
     async def _try_to_hold(self, holder: str) -> bool:
-        with self._link.calling():
+        with self._calling():
             return bool(await self._hold([self._lock_key], [holder, int(1000 * LOCK_SECONDS)]))
 
     async def _keep_holding(self, holder: str) -> None:

@@ -37,14 +37,17 @@ class Versions:
         wanted = self._wanted()
         current = wanted.current
         # An engine may have taken one of a replica's updates, and missed the next.
-        missed = wanted.earlier if self.has_moved else []
+        # With no current weights, these are what a run that has ended left behind.
+        missed = wanted.earlier if self.has_moved or current is None else []
         is_served = any(map(self.has_current, self._members)) and current is not None
         for member in self._members:
             engine = member.engine
             version = engine.weight_version
-            if version in (engine.first_weights, current and current.version, *missed):
-                continue
             has_changed = member.seen_version not in (None, version)
+            if version in (engine.first_weights, current and current.version) or (
+                version in missed and (self.has_moved or not has_changed)
+            ):
+                continue
             if has_changed or not (is_served or engine.paused or self.is_replaced(version)):
                 return version
         return None
@@ -63,12 +66,20 @@ class Versions:
         return bool(current and version in seen and seen[version] < seen.get(current.version, 0))
 
     def has_current(self, member: Member) -> bool:
-        current = self._wanted().current
-        is_named = current is None or member.engine.weight_version == current.version
+        current, engine = self._wanted().current, member.engine
+        is_named = current is None or engine.weight_version == engine.version_named(current.version)
         return is_named and member.name not in self._members.behind
+
+    def source(self, member: Member) -> Checkpoint:
+        """The weights that it should have. `default` is each engine's own folder."""
+        current = self._wanted().current
+        if current is None or current.version == FIRST_WEIGHTS:
+            return Checkpoint(FIRST_WEIGHTS, member.engine.root)
+        return current
 
     def newest(self, versions: list[str]) -> str:
         return max(versions, key=lambda version: self._first_seen.get(version, math.inf))
 
     def is_outdated(self, member: Member) -> bool:
-        return member.name in self._members.behind or self.is_replaced(member.engine.weight_version)
+        is_old = self.is_replaced(member.engine.weight_version) and not self.has_current(member)
+        return is_old or member.name in self._members.behind

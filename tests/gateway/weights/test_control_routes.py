@@ -137,7 +137,10 @@ def test_a_transfer_goes_to_one_engine_which_the_gateway_lists(trainer, engines,
     calls = [
         ("/init_weight_transfer_engine", {"init_info": {"rank_offset": 1, "group": None}}),
         ("/start_weight_update", {}),
-        ("/update_weights", {"update_info": {"names": ["a"]}}),
+        (
+            "/update_weights",
+            {"update_info": {"names": ["a"] * 30_000, "shapes": [[2, 3]] * 30_000}},
+        ),
         ("/finish_weight_update", {}),
         ("/finish_weight_update", {"weight_version": "sent"}),
     ]

@@ -8,7 +8,16 @@ import pytest
 import redis
 
 from harness.servers import eventually, redis_server
-from tests.gateway.weights.fleet import card_of, get, post, restart, routes_called, serves, update
+from tests.gateway.weights.fleet import (
+    card_of,
+    get,
+    name_of,
+    post,
+    restart,
+    routes_called,
+    serves,
+    update,
+)
 from tests.support.sse import generate, refusal
 
 in_redis = pytest.mark.tools
@@ -63,9 +72,30 @@ def test_an_engine_that_fails_is_out_for_both(replicas, engines):
         serves(gateway, "/steps/1", "1")
 
 
+@in_redis
+def test_no_replica_resumes_an_engine_that_failed_under_the_same_name(new_replica, shared, engines):
+    first, second = new_replica(*shared), new_replica(*shared)
+    update(first, "latest")
+    engines[1].bad_paths.add("/other")
+    update(first, "latest", path="/other")
+    assert post(second, "/resume").json()["engines"] == [name_of(engines[0])]
+    serves(second, "/other", "latest")
+
+
 def test_an_adapter_works_at_once_on_the_other_replica(replicas):
     post(replicas[0], "/v1/load_lora_adapter", lora_name="a", lora_path="/a").raise_for_status()
     assert generate(replicas[1], model="a", prompt="x", max_tokens=1).usage
+
+
+@in_redis
+def test_an_adapter_is_loaded_once_for_all_replicas(new_replica, shared, engines):
+    gateways = [new_replica(*shared)]
+    post(gateways[0], "/v1/load_lora_adapter", lora_name="a", lora_path="/a").raise_for_status()
+    engines[0].bad_paths.add("/a")
+    gateways.append(new_replica(*shared))
+    restart(engines[1], gateways).start()
+    eventually(lambda: all(card_of(each, engines[1])["is_serving"] for each in gateways))
+    assert [routes_called(engine) for engine in engines] == [["/v1/load_lora_adapter"]] * 2
 
 
 def test_a_trainers_own_update_is_not_undone(replicas, engines):

@@ -170,13 +170,27 @@ def test_updates_that_come_together_run_one_by_one(trainer, engines):
 
 
 def test_after_the_run_is_ended_an_engine_serves_its_own_checkpoint(trainer, engines):
-    update(trainer, "1")
+    engines[1].dev_mode = False
+    assert update(trainer, "1")["failed"]
     assert trainer.http.delete("/weights", headers=ADMIN).status_code == 204
-    for engine in engines:
-        restart(engine, [trainer], "/final")
-    engines[0].start()
-    trainer.ready()
+    assert card_of(trainer, engines[1])["is_serving"]
+    post(trainer, "/resume")  # It reads the engines, and must not take "1" for a new version.
+    assert get(trainer, "/engines")["version"] is None
+    restart(engines[0], [trainer]).start()
+    eventually(lambda: card_of(trainer, engines[0])["is_serving"])
+    serves(trainer, engines[0].root, "default")
+
+
+def test_default_is_each_engines_own_folder(trainer, engines):
+    first = engines[0].root
+    update(trainer, "1")
+    update(trainer, "default", path=first)
+    serves(trainer, first, "default")
+    engines[0].stop()
+    restart(engines[1], [trainer], "/final").start()
+    eventually(lambda: card_of(trainer, engines[1])["is_serving"])
     serves(trainer, "/final", "/final")
+    assert refusal(post(trainer, "/weights", path=first, version="default")).param == "version"
 
 
 def test_with_no_admin_key_an_engine_on_another_folder_joins_as_new_weights(engines, new_gateway):
