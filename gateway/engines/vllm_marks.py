@@ -146,6 +146,7 @@ class WeightMarks:
             self.has_news.set()
             return
         self._note_lag()
+        self._had_long_silence |= monotonic() - self._arrived >= _LONG_SILENCE
         if version != self.version:
             lag = self._stalled if self._is_frozen else self._lagged
             if not self._had_long_silence:
@@ -156,10 +157,12 @@ class WeightMarks:
                 self._restart_kept()
                 self.give_up()
             self._change(version)
+            self._had_long_silence = False
         for output, delivered, kept in ask.outputs:
             output.confirmed = max(output.confirmed, delivered + self._release(output, kept))
             output.kept_since = max(output.kept_since, ask.sent)
-        self._confirmed, self._had_long_silence = ask.sent, False
+        self._confirmed = ask.sent
+        self._had_long_silence &= self._silence_ended > ask.sent  # It may be newer than the answer.
         self._is_frozen = is_paused and ask.was_silent and self._arrived <= ask.sent
         is_steady = self._silence_ended <= ask.sent and monotonic() - self._arrived < SILENCE
         if self.is_keeping and is_steady and not (is_paused or self._engine.paused):

@@ -102,6 +102,23 @@ async def test_an_id_that_was_kept_through_the_load_is_not_taken_for_a_new_one(m
 
 
 @in_a_loop
+async def test_a_silence_counts_although_it_came_during_an_ask(monkeypatch):
+    line = Timeline(monkeypatch)
+    slow = line.marks.ask()
+    line.id_after(0.01)
+    line.now += 0.5
+    line.marks.answer(slow, "new", True)
+    line.id_after(0.01)
+    line.answer("new")
+    slow = line.marks.ask()
+    line.id_after(0.01)
+    line.id_after(0.5)
+    line.marks.answer(slow, "new", True)
+    line.answer("newer")
+    assert line.stream.versions == ["default", "default", "new", "new", "newer"]
+
+
+@in_a_loop
 async def test_a_change_with_no_silence_has_no_version_until_the_last_chunk(monkeypatch):
     line = Timeline(monkeypatch)
     line.id_after(0.01)
