@@ -114,7 +114,7 @@ def restart(server):
     """So that memory which an earlier case left mapped hides nothing."""
     server.kill()
     stacks.wait_until_serving(server.start())
-    time.sleep(2)  # The fast encoder is built just after start-up.
+    time.sleep(4)  # The fast encoder is built just after start-up, and memory is then settled.
 
 
 def main():
