@@ -160,6 +160,7 @@ class Trial:
             for number in range(1, self._plan.updates + 1):
                 await asyncio.sleep(self._plan.interval)
                 await self._update(number)
+                print(f"Update {number} is done.", file=sys.stderr)
             await asyncio.sleep(self._plan.interval)
         finally:
             self._is_over = True
@@ -194,7 +195,7 @@ class Trial:
     async def _update(self, number):
         plan, checkpoint = self._plan, self._folder / str(number)
         checkpoint.mkdir()
-        save_file({"stamp": numpy.array([number])}, checkpoint / "model.safetensors")
+        save_file({"model.stamp": numpy.array([number])}, checkpoint / "model.safetensors")
         body = {"path": str(checkpoint), "version": str(number), "mode": plan.mode}
         port, started = self._gateways[number % len(self._gateways)].port, time.perf_counter()
         call = asyncio.create_task(_post(port, "/weights", body, KEY))
