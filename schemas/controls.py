@@ -21,8 +21,14 @@ Path = Annotated[
 ]
 
 
+def _example(**body: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 class WeightsRequest(Schema):
     """A checkpoint for every engine of one model."""
+
+    model_config = _example(path="/checkpoints/step-7", version="step-7")
 
     path: Path
     """A folder that each engine can read."""
@@ -72,11 +78,15 @@ class EngineList(BaseModel, use_attribute_docstrings=True):
 class VersionRequest(Schema):
     """A name for weights that a trainer has sent to the engines itself."""
 
+    model_config = _example(new_version="step-7")
+
     new_version: Name
 
 
 class LoadAdapterRequest(Schema):
     """A LoRA adapter for every engine."""
+
+    model_config = _example(lora_name="sql", lora_path="/adapters/sql")
 
     lora_name: Name
     lora_path: Path
@@ -87,6 +97,8 @@ class LoadAdapterRequest(Schema):
 
 class UnloadAdapterRequest(Schema):
     """An adapter to take from every engine."""
+
+    model_config = _example(lora_name="sql")
 
     lora_name: Name
     lora_int_id: int | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from schemas.base import Schema
 from schemas.common import FinishReason
@@ -93,6 +93,8 @@ class ConversationList(BaseModel, extra="forbid", use_attribute_docstrings=True)
 
 class Annotation(Schema):
     """A reward or other metadata, to merge into a conversation's or a turn's."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"metadata": {"reward": 1.0}}]})
 
     metadata: dict[str, Any]
     """Each key replaces the key of that name, and a null removes it."""

@@ -1,4 +1,6 @@
+from gateway.http.access import ADMIN_PATHS
 from harness.servers import eventually
+from schemas import controls
 from schemas.tokenizer import TokenizerInfo
 from tests.support.sse import generate, refusal
 
@@ -54,7 +56,10 @@ def test_the_examples_in_the_openapi_document_work(local):
         if body := operations.get("post", {}).get("requestBody"):
             name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
             for example in document["components"]["schemas"][name]["examples"]:
-                assert local.http.post(path, json=example).status_code == 200
+                if path in ADMIN_PATHS:  # These name folders that are not here.
+                    getattr(controls, name).model_validate(example)
+                else:
+                    assert local.http.post(path, json=example).status_code == 200, path
                 tried += 1
     assert tried >= 8
     assert local.http.get("/docs").status_code == 200

@@ -108,11 +108,14 @@ def test_engines_with_no_control_routes_refuse_and_go_on(trainer, engines):
 
 
 def test_an_engine_that_dies_while_it_loads_holds_nobody_up(trainer, engines):
-    engines[1].reload_delay = threading.Event()
+    engines[1].reload_delay = loaded = threading.Event()
     with ThreadPoolExecutor() as threads:
         updating = threads.submit(update, trainer, "1")
         eventually(lambda: engines[1].is_loading and engines[0].weights == "1")
         serves(trainer, "/steps/1", "1")
+        engines[1].stop()
+        loaded.set()  # Or the load would outlive the test.
+        eventually(lambda: not engines[1].is_loading)
         restart(engines[1], [])
     assert [each["engine"] for each in updating.result()["failed"]] == [name_of(engines[1])]
     engines[1].start()
