@@ -226,7 +226,7 @@ class Dispatcher:
             except Exception:
                 log.exception("A held request could not be started.")
                 held.waiter.end(internal_error())
-            await take_turn(seconds_to_submit(BYTES_PER_SENT_ID * ticket.length))
+            await take_turn(seconds_to_start(ticket.request))
         elif self._held:
             await self._wait_for_news()
 

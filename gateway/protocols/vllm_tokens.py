@@ -9,7 +9,8 @@ import time
 from functools import partial
 from typing import Any
 
-from gateway.engines.base import TokenInfo
+from gateway.engines.base import Sampling, TokenInfo
+from gateway.engines.model_info import CONFIGURABLE
 from gateway.errors import ApiError, BadRequestError
 from gateway.generation.job import Update, Usage
 from gateway.protocols.base import WireProtocol
@@ -23,15 +24,7 @@ from gateway.serving.long_values import LongValues
 from schemas.base import ignored_fields
 from schemas.vllm_tokens import MAX_REQUEST_ID, TokensReply, TokensRequest
 
-_NEUTRAL = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": 0.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-}
+_NEUTRAL = {name: getattr(Sampling(max_tokens=1), name) for name in CONFIGURABLE}
 """On this route vLLM takes none of these from the model's generation config."""
 
 _NEVER_SET = dict.fromkeys(
