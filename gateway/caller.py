@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from gateway.team import Team
+
 Hold = Callable[[int], None]
 """Counts bytes against the memory budget before they are used. It raises to stop the work.
 
@@ -16,12 +18,19 @@ A thread may call it with 0, which only asks whether to go on.
 class Caller(Protocol):
     """The client of one request: who it is, whether it is still there, and its use of memory."""
 
-    owner: str
-    """A digest of its API key, or "". It names the owner in logs and stores, and hides the key."""
+    team: Team
+    model: str
+    """The first served name of the model that it asked for, once that is found."""
+    adapter: str
+    """The name of the LoRA adapter that it asked for, once that is found."""
     arrived: float
     """When the request came, by `time.monotonic`."""
     work_size: int
     """How much work its body is, in the unit of `run_sized`."""
+
+    @property
+    def owner(self) -> str:
+        """Its team's `owner`."""
 
     @property
     def traceparent(self) -> str | None: ...

@@ -8,6 +8,7 @@ from typing import Protocol
 from gateway.errors import ApiError, UnavailableError, draining
 from gateway.generation.counters import Counters
 from gateway.generation.job import Job
+from gateway.team import Team
 
 
 class RunningGeneration(Protocol):
@@ -45,11 +46,11 @@ class Admission:
         """The most that one request could ever be admitted with."""
         return min(self._max_streams, self._key_limit or self._max_streams)
 
-    def admit(self, owner: str, job: Job) -> None:
+    def admit(self, team: Team, job: Job) -> None:
         """Take a stream for each of the job's choices, or raise. `release` gives them back."""
         if self.draining:
             raise draining()
-        streams, limit = len(job.requests), self._key_limit
+        owner, streams, limit = team.owner, len(job.requests), self._key_limit
         if limit is not None and self._by_owner[owner] + streams > limit:
             raise ApiError(429, "too_many_streams", f"A key may have {limit} streams at once.")
         if self.streams + streams > self._max_streams:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from gateway.caller import Caller
 from gateway.engines.base import Delta, Engine, Failure, Fault, TokenInfo
 from gateway.errors import ApiError, BadRequestError, EngineFailedError, internal_error
 from gateway.generation.counters import BOUNDS
@@ -38,7 +39,7 @@ class ChoiceOwner(Waiter, Protocol):
 
     job: Job
     runtime: Runtime
-    owner: str
+    caller: Caller
     arrived: float
     broken: set[Engine]
     """The engines that broke under any of its choices."""
@@ -101,7 +102,7 @@ class Choice:
         """Below this length, only a stop id can end the output."""
         self._special_ids = tokenizer.special_ids
         self._request = FailoverRequest(
-            runtime, request, self.output, generation.owner, job.hint, generation.broken
+            runtime, request, self.output, generation.caller.owner, job.hint, generation.broken
         )
         self._counters = runtime.counters
         self._wait_histogram = runtime.counters.first_token

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
+from gateway.caller import Caller
 from gateway.engines.base import Engine
 from gateway.errors import ApiError, internal_error
 from gateway.generation.choice import Choice
@@ -27,22 +28,22 @@ class Generation:
         "_while_held",
         "arrived",
         "broken",
+        "caller",
         "held_choices",
         "held_seconds",
         "job",
-        "owner",
         "runtime",
         "sink",
     )
 
     sink: Sink
 
-    def __init__(self, job: Job, runtime: Runtime, owner: str, arrived: float) -> None:
+    def __init__(self, job: Job, runtime: Runtime, caller: Caller) -> None:
         self.job = job
         self.runtime = runtime
-        self.arrived = arrived
+        self.arrived = caller.arrived
         self.broken: set[Engine] = set()
-        self.owner = owner
+        self.caller = caller
         self.held_choices = 0
         self.held_seconds: float | None = None
         """The longest hold that any of its choices has come out of."""
@@ -55,7 +56,7 @@ class Generation:
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
-        self.runtime.admission.admit(self.owner, self.job)
+        self.runtime.admission.admit(self.caller.team, self.job)
         self.runtime.admission.running.add(self)
         self.sink = sink
         self._open = len(self._choices)
@@ -123,7 +124,7 @@ class Generation:
         self.sink.update(update)
         if self._open:  # Or the sink has just ended it.
             self._open -= 1
-            self.runtime.admission.release(self.owner, 1)
+            self.runtime.admission.release(self.caller.owner, 1)
             if not self._open:
                 self.runtime.admission.running.discard(self)
                 self.sink.close(None)
@@ -134,7 +135,7 @@ class Generation:
             for choice in self._choices:
                 choice.silence()
             _abort(self._choices.copy())
-            self.runtime.admission.release(self.owner, self._open)
+            self.runtime.admission.release(self.caller.owner, self._open)
             self.runtime.admission.running.discard(self)
             self._open = 0
             self.sink.close(error)

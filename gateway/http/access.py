@@ -17,6 +17,7 @@ from gateway.engines.controls import TransferCall
 from gateway.errors import ApiError, quoted
 from gateway.http.exchange import Exchange
 from gateway.http.routes.pages import is_page
+from gateway.team import ANYONE, Team
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
 ADMIN_PATHS = frozenset(
@@ -88,9 +89,9 @@ class Access:
             exchange.is_admin = bool(_matches(_sent_digests(exchange), self._admin_keys))
         if exchange.is_admin:  # The admin key may be an API key too.
             own = _matches(_sent_digests(exchange), self._keys)
-            exchange.owner = own[0].hex() if own else ""
+            exchange.team = Team.of_key(own[0].hex()) if own else ANYONE
         elif self._keys:
-            exchange.owner = _matching_digest(exchange, self._keys, "API key")
+            exchange.team = Team.of_key(_matching_digest(exchange, self._keys, "API key"))
 
     def _check_admin_key(self, exchange: Exchange) -> None:
         if self._admin_keys:

@@ -20,6 +20,7 @@ from gateway.http.connection import SCOPE_KEY, Connection
 from gateway.http.limits import HttpLimits
 from gateway.pacing import take_turn
 from gateway.serving.json_text import new_id
+from gateway.team import ANYONE
 from schemas.link import TRACEPARENT
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
@@ -38,6 +39,7 @@ class Exchange:
         "_held",
         "_receive",
         "_send",
+        "adapter",
         "arrived",
         "budget",
         "headers",
@@ -46,11 +48,12 @@ class Exchange:
         "is_admin",
         "is_detached",
         "limits",
+        "model",
         "outcome",
         "outlives_reply",
-        "owner",
         "scope",
         "status",
+        "team",
         "usage",
         "work_size",
     )
@@ -65,7 +68,8 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.header(b"x-request-id")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
-        self.owner = ""
+        self.team = ANYONE
+        self.model = self.adapter = ""
         self.is_admin = False
         """It came with the admin key, on a route that takes that."""
         self.work_size = 0
@@ -92,6 +96,10 @@ class Exchange:
     def connection(self) -> Connection:
         connection: Connection = self.scope[SCOPE_KEY]
         return connection
+
+    @property
+    def owner(self) -> str:
+        return self.team.owner
 
     @property
     def traceparent(self) -> str | None:

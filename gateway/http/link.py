@@ -219,7 +219,7 @@ class Link:
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)
         budget.take(self._owner, size)
         try:
-            admission.admit(self._owner, job)
+            admission.admit(self._exchange.team, job)
         except ApiError:
             budget.give_back(self._owner, size)
             raise

@@ -78,7 +78,7 @@ class ServedModel:
         work_per_id = 128 if job.stop else 8  # Stops are matched letter by letter.
         return await run_sized(
             work_per_id * len(job.resume_from) + 16 * len(job.requests) + job.engine_bytes // 64,
-            lambda: Generation(job, self.runtime, caller.owner, caller.arrived),
+            lambda: Generation(job, self.runtime, caller),
         )
 
 
@@ -114,8 +114,14 @@ class Models:
     def add(self, model: ServedModel) -> None:
         self._models.append(model)
 
-    async def find(self, name: str | None) -> ServedModel:
+    async def find(self, name: str | None, caller: Caller) -> ServedModel:
         """The model that has this name, or an adapter of this name. No name means the default."""
+        model = await self._find(name)
+        caller.model = model.name
+        caller.adapter = name if name and name not in model.info.names else ""
+        return model
+
+    async def _find(self, name: str | None) -> ServedModel:
         default = self.default  # With no model yet, the error is that one is loading.
         if model := self._named(name) if name else default:
             return model

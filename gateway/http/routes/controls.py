@@ -36,7 +36,7 @@ def make_router(models: Models) -> APIRouter:
         if "tags" in values:
             values["tags"] = request.query_params.getlist("tags")
         query = validate(schema, values)
-        return query, (await models.find(query.model)).weights
+        return query, (await models.find(query.model, Exchange.of(request))).weights
 
     async def operations(request: Request) -> Operations:
         return (await read_query(request, wire.ModelQuery))[1]
@@ -47,7 +47,8 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/weights", response_model=wire.WeightsReply)
     async def load_weights(request: Request, body: wire.WeightsRequest) -> dict[str, Any]:
         """Load a checkpoint on every engine of the model, and answer when all serve it."""
-        weights, version = (await models.find(body.model)).weights, body.version
+        weights = (await models.find(body.model, Exchange.of(request))).weights
+        version = body.version
         errors = await _to_the_end(request, weights.load_weights, body.path, version, body.mode)
         return {
             "version": version,

@@ -42,7 +42,7 @@ def make_router(
         async def complete(request: Request, body: Any) -> None:
             exchange, completion = Exchange.of(request), protocol.decode(body)
             assert isinstance(completion, CompletionInput)
-            model = await models.find(completion.options.model)
+            model = await models.find(completion.options.model, exchange)
             _name_the_run(completion.options, exchange)
             request_id = exchange.header(b"x-request-id")
             answer = await plan_completion(completion, model, exchange, request_id)
@@ -54,7 +54,7 @@ def make_router(
         decoded: ChatTurn | Recall[ChatTurn], exchange: Exchange, hold: Hold
     ) -> tuple[ChatTurn, ServedModel, Chain]:
         turn, earlier = await recall(decoded, conversations, exchange, hold)
-        model = await models.find(turn.options.model)
+        model = await models.find(turn.options.model, exchange)
         _name_the_run(turn.options, exchange)
         turn.chat = model.require_dialect().with_thinking(turn.chat)
         return turn, model, Chain(conversations, exchange, stored_model(model), earlier)

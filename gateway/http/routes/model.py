@@ -50,7 +50,7 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
     async def tokenize(request: Request, body: TokenizeRequest) -> None:
         """The ids of a text, or of the prompt that a chat would have."""
         exchange = Exchange.of(request)
-        model = await models.find(body.model)
+        model = await models.find(body.model, exchange)
         tokenizer = model.tokenizer
         if body.messages:
             chat = decode_chat(body.messages, body)
@@ -81,7 +81,7 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
     async def detokenize(request: Request, body: DetokenizeRequest) -> None:
         """The text of some ids."""
         exchange = Exchange.of(request)
-        model = await models.find(body.model)
+        model = await models.find(body.model, exchange)
         ids, skip = body.tokens, body.skip_special_tokens
         long_values = LongValues()
         if len(ids) <= _IDS_AT_ONCE:

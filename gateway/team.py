@@ -1,0 +1,35 @@
+"""Who a request belongs to, and what they may use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Team:
+    """Those who share their stored conversations, their cached prefixes and their limits.
+
+    A key that is in no table of `--teams` is a team of its own. A changed file makes new `Team`
+    objects, so whatever must outlast a change is kept under `owner`.
+    """
+
+    name: str
+    """For labels and logs. It comes from the configuration, never from a client."""
+    owner: str
+    """A digest that names the team in stores and limits."""
+    models: frozenset[str] | None = None
+    """The names of the models and adapters that it may use. None means all."""
+    tokens_per_minute: int | None = None
+    requests_per_minute: int | None = None
+    max_streams: int | None = None
+    weight: float = 1.0
+    """Its share of engines that are full, against the other teams' weights."""
+
+    @staticmethod
+    def of_key(digest: str) -> Team:
+        """The team of a key that stands alone, from the key's SHA-256 in hex."""
+        return Team(name=f"key-{digest[:8]}", owner=digest)
+
+
+ANYONE = Team(name="", owner="")
+"""The team of a request that needs no API key."""
