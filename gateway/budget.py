@@ -17,16 +17,19 @@ class Budget:
     """Counts the bytes of bodies, of their parsed values and of replies that wait to be sent.
 
     Large requests stop at half of the budget, so that small ones always find room.
-    Where there are several keys, one key may hold three quarters of what all may.
+    Where there are several teams, one team may hold three quarters of what all may.
     """
 
-    def __init__(self, capacity: int, *, has_several_keys: bool) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.held = 0
         self.in_sockets = 0
         """What connections have buffered. The server's clock measures it."""
-        self._key_limit = capacity * 0.75 if has_several_keys else capacity
+        self._team_limit: float = capacity
         self._by_owner: Counter[str] = Counter()
+
+    def share_among(self, teams: int) -> None:
+        self._team_limit = self.capacity * (0.75 if teams > 1 else 1)
 
     def take(self, owner: str, size: int, already_held: int = 0) -> None:
         """Count `size` more bytes for a request, or raise a 503 if there is no room for them."""
@@ -34,7 +37,7 @@ class Budget:
         share = 0.5 if is_large else 1
         if (
             self.held + self.in_sockets + size > self.capacity * share
-            or self._by_owner[owner] + size > self._key_limit * share
+            or self._by_owner[owner] + size > self._team_limit * share
         ):
             message = "The server has no memory to spare for this request. Try again shortly."
             raise UnavailableError("overloaded", message)

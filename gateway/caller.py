@@ -19,6 +19,8 @@ class Caller(Protocol):
     """The client of one request: who it is, whether it is still there, and its use of memory."""
 
     team: Team
+    key_digest: str
+    """Of its own API key, or "". That was its owner before the key joined a team."""
     model: str
     """The first served name of the model that it asked for, once that is found."""
     adapter: str

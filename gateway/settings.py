@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import re
 from typing import Annotated, Any, Literal
 from urllib.parse import quote, urlsplit
 
@@ -19,8 +18,6 @@ from pydantic import (
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
-
-from gateway.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -114,9 +111,11 @@ class Settings(LoadSettings):
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     """The port to listen on."""
     api_key: Words = []
-    """A key that clients send as a Bearer token; repeatable."""
+    """A key that clients send as a Bearer token, or sha256:HEX of one; repeatable."""
     api_key_file: FilePath | None = None
-    """A file of keys, one to a line."""
+    """A file of keys, one to a line. A change needs no restart."""
+    teams: FilePath | None = None
+    """A TOML file of teams, with their keys, models and limits. A change needs no restart."""
     admin_key: Annotated[str, Field(min_length=1)] | None = None
     """The key for control routes, which are off without it. With API keys, so is /metrics."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
@@ -129,7 +128,7 @@ class Settings(LoadSettings):
     max_streams: PositiveInt = 8192
     """Choices being generated at once. More get a 503."""
     max_streams_per_key: PositiveInt | None = None
-    """The same for each API key. More get a 429. With several keys: 7/8 of --max-streams."""
+    """The same for a team with no max_streams. More get a 429. With several teams: 7/8 of it."""
     max_body_bytes: PositiveInt = 16 << 20
     """The largest request body."""
     max_buffered_bytes: PositiveInt = 2 << 30
@@ -157,7 +156,7 @@ class Settings(LoadSettings):
     resume_timeout: PositiveFloat = 60
     """Seconds that a resumable stream is kept with no reader."""
     resume_bytes: PositiveInt = 256 << 20
-    """Bytes of events kept for all resumable streams. Each key is sure of an equal share."""
+    """Bytes of events kept for all resumable streams. Each team is sure of an equal share."""
     peers: Url | None = None
     """dns+http://NAME:PORT of all replicas, so that any can reach a resumable stream's holder."""
     replica_address: str | None = None
@@ -171,7 +170,7 @@ class Settings(LoadSettings):
     """Seconds that an unused conversation is kept."""
     conversation_bytes: PositiveInt = 1 << 30
     """Bytes of conversations kept in memory. In any store one may use a sixteenth, and one of
-    several keys a third (of maxmemory, if Redis tells it)."""
+    several teams a third (of maxmemory, if Redis tells it)."""
     conversation_namespace: str | None = None
     """The model path under which a Redis holds this model's conversations, where that cannot be
     told: after a change of the served name, or if an earlier release used several paths."""
@@ -182,21 +181,15 @@ class Settings(LoadSettings):
         return [origin.lower().rstrip("/") for origin in self.allow_origin]
 
     @property
-    def has_several_keys(self) -> bool:
-        return len(set(self.api_key)) > 1
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.api_key_file or self.teams)
 
     @model_validator(mode="after")
     def _agree(self) -> Settings:
-        if self.api_key_file:
-            lines = read_text(self.api_key_file).splitlines()
-            keys = [key for line in lines if (key := re.split(r"(?:^|\s)#", line)[0].strip())]
-            if not keys:
-                raise ValueError(f"{self.api_key_file} holds no key")
-            self.api_key = [*self.api_key, *keys]
-        if not (self.api_key or self.allow_anonymous or is_loopback(self.host)):
+        if not (self.has_keys or self.allow_anonymous or is_loopback(self.host)):
             raise ValueError(
                 f"--host {self.host} is open to other machines: "
-                "give --api-key, or --allow-anonymous to serve without one"
+                "give --api-key or --teams, or --allow-anonymous to serve without one"
             )
         if self.metrics_port == self.port:
             raise ValueError("--metrics-port must differ from --port")

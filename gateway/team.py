@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +18,8 @@ class Team:
     """For labels and logs. It comes from the configuration, never from a client."""
     owner: str
     """A digest that names the team in stores and limits."""
+    keys: frozenset[str] = field(default=frozenset(), repr=False)
+    """The digests of the keys in its table. Each was the owner of what that key stored alone."""
     models: frozenset[str] | None = None
     """The names of the models and adapters that it may use. None means all."""
     tokens_per_minute: int | None = None
@@ -29,6 +32,14 @@ class Team:
     def of_key(digest: str) -> Team:
         """The team of a key that stands alone, from the key's SHA-256 in hex."""
         return Team(name=f"key-{digest[:8]}", owner=digest)
+
+
+def owner_of_team(name: str) -> str:
+    """It depends on the name alone, so all replicas agree. Stores hold it: never change it.
+
+    No key starts with white space, so this is no key's digest.
+    """
+    return sha256(f"\nteam {name}".encode()).hexdigest()
 
 
 ANYONE = Team(name="", owner="")

@@ -175,8 +175,8 @@ def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
     """
     port, env = port or free_port(), env or {}
     command = ["gateway", "serve", "--host", host, "--port", port]
-    options = {"--api-key", "--api-key-file", "--admin-key"}
-    variables = {"TOKENWIRE_API_KEY", "TOKENWIRE_API_KEY_FILE", "TOKENWIRE_ADMIN_KEY"}
+    options = {"--api-key", "--api-key-file", "--teams", "--admin-key"}
+    variables = {f"TOKENWIRE_{name[2:].upper().replace('-', '_')}" for name in options}
     metrics_port = port
     if options & set(arguments) or variables & set(env):
         metrics_port = free_port()

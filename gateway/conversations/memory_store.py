@@ -50,7 +50,6 @@ class MemoryStore:
         self.namespaces = Namespaces()
         self.replies = MemoryReplies(self._room_for_replies, limits.lifetime, reply_outcomes)
         self._limits = limits
-        self._key_bytes = limits.key_bytes(limits.capacity)
         self._cost = 0
         self._cost_by_owner: Counter[str] = Counter()
         self._lists: OrderedDict[str, _RecordList] = OrderedDict()
@@ -114,9 +113,10 @@ class MemoryStore:
         return room_for_replies(self._limits.capacity, self._limits.capacity - self._cost)
 
     def _check_cost(self, name: str, more: int, part: float) -> None:
-        if self._cost + more > self._limits.capacity * part:
+        capacity = self._limits.capacity
+        if self._cost + more > capacity * part:
             raise store_full()
-        if self._cost_by_owner[owner_of(name)] + more > self._key_bytes * part:
+        if self._cost_by_owner[owner_of(name)] + more > self._limits.team_bytes(capacity) * part:
             raise share_full()
 
     def _add(self, name: str, stored: _RecordList, records: list[bytes]) -> None:

@@ -166,12 +166,12 @@ class RedisStore:
             raise
 
     async def _share(self) -> int:
-        """The bytes that one key may keep, or 0 if it is the only key."""
-        if not self._limits.has_several_keys:
+        """The bytes that one team may keep, or 0 if it is the only team."""
+        if not self._limits.has_several_teams:
             return 0
         if self._maxmemory is None:
             _, self._maxmemory = await self.link.memory()
-        return self._limits.key_bytes(self._maxmemory or self._limits.capacity)
+        return self._limits.team_bytes(self._maxmemory or self._limits.capacity)
 
     async def _write(self, name: str, operation: str, *arguments: bytes) -> str:
         """A write that reaches Redis late does nothing. If we hear of that, we send it anew."""

@@ -50,17 +50,20 @@ class Seen:
 
 
 class StoreLimits:
-    """How much one conversation, and one API key, may keep."""
+    """How much one conversation, and one team, may keep."""
 
-    def __init__(self, capacity: int, lifetime: int, *, has_several_keys: bool = False) -> None:
+    def __init__(self, capacity: int, lifetime: int) -> None:
         self.capacity = capacity
         self.conversation_bytes = capacity // 16
         self.lifetime = lifetime
-        self.has_several_keys = has_several_keys
+        self.has_several_teams = False
 
-    def key_bytes(self, capacity: int) -> int:
-        """With a third each, not even two keys can close a store to new conversations."""
-        return capacity // 3 if self.has_several_keys else capacity
+    def share_among(self, teams: int) -> None:
+        self.has_several_teams = teams > 1
+
+    def team_bytes(self, capacity: int) -> int:
+        """With a third each, not even two teams can close a store to new conversations."""
+        return capacity // 3 if self.has_several_teams else capacity
 
     def check_conversation(self, count: int, size: int) -> None:
         if count > MAX_RECORDS or size > self.conversation_bytes:
@@ -161,7 +164,7 @@ def store_full() -> UnavailableError:
 
 
 def share_full() -> UnavailableError:
-    message = "This key has used its share of the conversation store. Delete finished ones."
+    message = "This team has used its share of the conversation store. Delete finished ones."
     return UnavailableError("store_full", message)
 
 

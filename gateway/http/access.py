@@ -6,9 +6,9 @@ import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from typing import get_args
 from urllib.parse import urlsplit
@@ -17,7 +17,7 @@ from gateway.engines.controls import TransferCall
 from gateway.errors import ApiError, quoted
 from gateway.http.exchange import Exchange
 from gateway.http.routes.pages import is_page
-from gateway.team import ANYONE, Team
+from gateway.keys.keyring import Keyring
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
 ADMIN_PATHS = frozenset(
@@ -39,7 +39,7 @@ _STREAM_ADDRESSES = "/v1/streams/"  # Such an address is its own credential, and
 class AccessRules:
     """The options that decide who may call: keys, the metrics port and web origins."""
 
-    api_keys: Sequence[str]
+    keyring: Keyring
     admin_key: str | None
     metrics_port: int | None
     origins: Sequence[str]
@@ -49,11 +49,13 @@ class AccessRules:
 
 
 class Access:
-    """Refuses a request that its sender may not make, and names the owner of one that passes."""
+    """Refuses a request that its sender may not make, and names the team of one that passes."""
 
     def __init__(self, rules: AccessRules) -> None:
-        self._keys = _digests(rules.api_keys)
-        self._admin_keys = _digests([rules.admin_key] if rules.admin_key else [])
+        self._keyring = rules.keyring
+        self._needs_key = rules.keyring.is_required
+        self._admin_digest = sha256(rules.admin_key.encode()).digest() if rules.admin_key else None
+        """Digests have one length, so comparing them does not give a key's length away."""
         self._metrics_port = rules.metrics_port
         self._origins = frozenset(rules.origins)
         names = {"localhost", socket.gethostname().lower()}
@@ -68,7 +70,7 @@ class Access:
         is_metrics_port = scope["server"][1] == self._metrics_port
         if is_metrics_port and path != "/metrics":
             raise ApiError(404, "not_found", "This port serves only /metrics.")
-        if self._is_local and (is_metrics_port or not self._keys) and path not in HEALTH_PATHS:
+        if self._is_local and (is_metrics_port or not self._needs_key) and path not in HEALTH_PATHS:
             self._check_host(exchange)
         self._check_origin(exchange)
         if path == "/metrics":
@@ -80,23 +82,38 @@ class Access:
 
     def _check_key(self, exchange: Exchange, path: str) -> None:
         if path in ADMIN_PATHS:
-            if not self._admin_keys:
+            if not self._admin_digest:
                 message = "This route is off. Start tokenwire with --admin-key to turn it on."
                 raise ApiError(404, "controls_off", message)
-            _matching_digest(exchange, self._admin_keys, "admin key")
+            self._check_admin_key(exchange)
             exchange.is_admin = True
-        elif self._admin_keys and _SAMPLE_PATH.fullmatch(path):
-            exchange.is_admin = bool(_matches(_sent_digests(exchange), self._admin_keys))
-        if exchange.is_admin:  # The admin key may be an API key too.
-            own = _matches(_sent_digests(exchange), self._keys)
-            exchange.team = Team.of_key(own[0].hex()) if own else ANYONE
-        elif self._keys:
-            exchange.team = Team.of_key(_matching_digest(exchange, self._keys, "API key"))
+        elif self._admin_digest and _SAMPLE_PATH.fullmatch(path):
+            exchange.is_admin = self._has_admin_key(exchange)
+        if not self._needs_key:
+            return
+        if not (self._find_team(exchange) or exchange.is_admin):  # The admin may be in a team too.
+            raise _refusal(exchange, "API key")
+        if exchange.scope["type"] == "websocket":
+            exchange.has_valid_key = partial(self._find_team, exchange)
+
+    def _find_team(self, exchange: Exchange) -> bool:
+        """A client may fill both headers from different settings, so one right key is enough."""
+        for key in _sent_keys(exchange):
+            if team := self._keyring.find(key):
+                exchange.team = team
+                exchange.key_digest = sha256(key).hexdigest()
+                return True
+        return False
+
+    def _has_admin_key(self, exchange: Exchange) -> bool:
+        digests = (sha256(key).digest() for key in _sent_keys(exchange))
+        return any(hmac.compare_digest(each, self._admin_digest or b"") for each in digests)
 
     def _check_admin_key(self, exchange: Exchange) -> None:
-        if self._admin_keys:
-            _matching_digest(exchange, self._admin_keys, "admin key")
-        elif self._keys:
+        if self._admin_digest:
+            if not self._has_admin_key(exchange):
+                raise _refusal(exchange, "admin key")
+        elif self._needs_key:
             message = "With API keys set, /metrics needs --admin-key or --metrics-port."
             raise ApiError(404, "metrics_off", message)
 
@@ -128,34 +145,17 @@ class Access:
             raise ApiError(403, "origin_not_allowed", message)
 
 
-def owners_of(keys: Iterable[str]) -> list[str]:
-    """The `Exchange.owner` of each key."""
-    return [digest.hex() for digest in _digests(keys)]
-
-
-def _digests(keys: Iterable[str]) -> list[bytes]:
-    """Digests have one length, so comparing them does not give a key's length away."""
-    return [sha256(key.encode()).digest() for key in keys]
-
-
-def _sent_digests(exchange: Exchange) -> list[bytes]:
+def _sent_keys(exchange: Exchange) -> list[bytes]:
     scheme, _, bearer = exchange.headers.get(b"authorization", b"").partition(b" ")
     sent = [bearer if scheme.lower() == b"bearer" else b"", exchange.headers.get(b"x-api-key", b"")]
-    return [sha256(key).digest() for key in map(bytes.strip, sent) if key]
+    return [key for key in map(bytes.strip, sent) if key]
 
 
-def _matches(sent: list[bytes], known: list[bytes]) -> list[bytes]:
-    return [ours for digest in sent for ours in known if hmac.compare_digest(digest, ours)]
-
-
-def _matching_digest(exchange: Exchange, known: list[bytes], wanted: str) -> str:
-    """A client may fill both headers from different settings, so one right key is enough."""
-    if not (sent := _sent_digests(exchange)):
-        advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise ApiError(401, "invalid_api_key", f"This route needs an {wanted}. {advice}")
-    if not (matches := _matches(sent, known)):
-        raise ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
-    return matches[0].hex()
+def _refusal(exchange: Exchange, wanted: str) -> ApiError:
+    if _sent_keys(exchange):
+        return ApiError(401, "invalid_api_key", f"The {wanted} is not valid.")
+    advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    return ApiError(401, "invalid_api_key", f"This route needs an {wanted}. {advice}")
 
 
 @lru_cache(64)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
 
@@ -42,11 +42,13 @@ class Exchange:
         "adapter",
         "arrived",
         "budget",
+        "has_valid_key",
         "headers",
         "held_seconds",
         "id",
         "is_admin",
         "is_detached",
+        "key_digest",
         "limits",
         "model",
         "outcome",
@@ -69,6 +71,9 @@ class Exchange:
         given = self.header(b"x-request-id")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id()
         self.team = ANYONE
+        self.key_digest = ""
+        self.has_valid_key: Callable[[], bool] = lambda: True
+        """For a WebSocket, which may outlive its key. It also brings `team` up to date."""
         self.model = self.adapter = ""
         self.is_admin = False
         """It came with the admin key, on a route that takes that."""

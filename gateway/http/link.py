@@ -60,6 +60,7 @@ _encode = msgspec.msgpack.Encoder().encode
 @dataclass(slots=True)
 class _LinkedRequest:
     submission: Submission
+    owner: str
     held_bytes: int
     on_error: Callable[[ApiError], None]
     output_tokens: int = 0
@@ -127,6 +128,8 @@ class Link:
                 self._refuse(command.id, BadRequestError(command.reason))
             elif isinstance(command, EngineRequest):
                 try:
+                    if not self._exchange.has_valid_key():
+                        raise ApiError(401, "invalid_api_key", "The link's API key was revoked.")
                     self._submit(command.id, await self._plan(command))
                 except ApiError as error:
                     self._refuse(command.id, error)
@@ -145,9 +148,9 @@ class Link:
                     await asyncio.sleep(0)
 
     async def _watch(self) -> None:
-        """Return when the link should end: its gateway is too far behind, or a drain is done."""
-        admission, timeout = self._runtime.admission, self._exchange.limits.reader_timeout
-        while self._running or self._step or self._unsent or not admission.draining:
+        """Return once the link's gateway is too far behind, or the link is idle and must go."""
+        timeout = self._exchange.limits.reader_timeout
+        while self._running or self._step or self._unsent or self._may_stay():
             await asyncio.sleep(_WATCH_SECONDS)
             if self._unsent:  # What piles up behind a slow gateway is kept as bytes, and counted.
                 self._pack()
@@ -156,6 +159,9 @@ class Link:
                 self._exchange.outcome = "slow_reader"
                 self._exchange.connection.transport.abort()
                 return
+
+    def _may_stay(self) -> bool:
+        return not self._runtime.admission.draining and self._exchange.has_valid_key()
 
     async def _report(self) -> None:
         """Also to a gateway with no streams, as it must know of the others' work."""
@@ -217,15 +223,16 @@ class Link:
             return
         grammar = request.sampling.structured_outputs
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)
-        budget.take(self._owner, size)
+        owner = self._exchange.owner  # The key may have changed teams since the link opened.
+        budget.take(owner, size)
         try:
             admission.admit(self._exchange.team, job)
         except ApiError:
-            budget.give_back(self._owner, size)
+            budget.give_back(owner, size)
             raise
-        dispatcher, submission = self._model.dispatcher, Submission(request, self._owner)
+        dispatcher, submission = self._model.dispatcher, Submission(request, owner)
         running = self._running[their_id] = _LinkedRequest(
-            submission, size, partial(self._refuse, their_id)
+            submission, owner, size, partial(self._refuse, their_id)
         )
 
         wants_experts = request.wants_experts
@@ -327,5 +334,5 @@ class Link:
     def _end(self, their_id: str) -> None:
         if running := self._running.pop(their_id, None):
             self._model.dispatcher.end(running.submission, running.output_tokens)
-            self._runtime.admission.release(self._owner, 1)
-            self._exchange.budget.give_back(self._owner, running.held_bytes)
+            self._runtime.admission.release(running.owner, 1)
+            self._exchange.budget.give_back(running.owner, running.held_bytes)

@@ -20,7 +20,7 @@ from gateway.generation.admission import Admission
 from gateway.generation.counters import Counters
 from gateway.generation.dispatcher import Dispatcher
 from gateway.generation.runtime import Runtime
-from gateway.http.access import Access, AccessRules, owners_of
+from gateway.http.access import Access, AccessRules
 from gateway.http.accounting import Accounting
 from gateway.http.app import make_app
 from gateway.http.background import BackgroundResponses
@@ -40,6 +40,7 @@ from gateway.http.routes import (
     streams,
 )
 from gateway.http.sinks.resumable import ResumableStreams
+from gateway.keys.keyring import Keyring
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.scheduler import Scheduler
 from gateway.serving.health import HealthChecks
@@ -61,24 +62,18 @@ class Gateway:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        has_several_keys = settings.has_several_keys
+        self.keyring = Keyring(settings.api_key, settings.api_key_file, settings.teams)
         self.models = Models()
         self.keepers: dict[Pool, Keeper] = {}
         self.counters = Counters()
         self.admission = Admission(
-            self.counters,
-            settings.max_streams,
-            settings.max_streams_per_key,
-            has_several_keys=has_several_keys,
+            self.counters, settings.max_streams, settings.max_streams_per_key
         )
-        self.budget = Budget(settings.max_buffered_bytes, has_several_keys=has_several_keys)
+        self.budget = Budget(settings.max_buffered_bytes)
+        self._store_limits = StoreLimits(settings.conversation_bytes, settings.conversation_timeout)
         self.conversations = Conversations(
             settings.store,
-            StoreLimits(
-                settings.conversation_bytes,
-                settings.conversation_timeout,
-                has_several_keys=has_several_keys,
-            ),
+            self._store_limits,
             settings.conversation_namespace,
         )
         stored_replies = self.conversations.replies.outcomes
@@ -101,7 +96,6 @@ class Gateway:
             self.accounting,
             max_bytes=settings.resume_bytes,
             timeout=settings.resume_timeout,
-            keys=len(set(settings.api_key)),
             address=settings.replica_address or "",
         )
         self.background = BackgroundResponses(
@@ -110,6 +104,12 @@ class Gateway:
             lifetime=settings.conversation_timeout,
             peers=settings.peers,
         )
+        self._share_out()
+        self.keyring.watchers.append(self._share_out)
+
+    def _share_out(self) -> None:
+        for part in (self.admission, self.budget, self._store_limits, self.resumable):
+            part.share_among(len(self.keyring.teams))
 
     def make_app(self) -> FastAPI:
         settings, models = self._settings, self.models
@@ -117,7 +117,7 @@ class Gateway:
             generating.make_router(models, self.conversations, self.resumable, self.background),
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models),
-            samples.make_router(models, self.conversations, owners_of(settings.api_key)),
+            samples.make_router(models, self.conversations, self.keyring),
             stored_responses.make_router(self.conversations.replies, self.background),
             model.make_router(models, self.conversations),
             controls.make_router(models),
@@ -126,7 +126,7 @@ class Gateway:
             link.make_router(models, self.clients),
         ]
         rules = AccessRules(
-            api_keys=settings.api_key,
+            keyring=self.keyring,
             admin_key=settings.admin_key,
             metrics_port=settings.metrics_port,
             origins=settings.origins,
@@ -183,7 +183,7 @@ class Gateway:
             dtype=settings.dtype,
             logprobs_mode=settings.logprobs_mode,
             vllm_arguments=vllm_arguments,
-            api_keys=settings.api_key,
+            api_keys=self.keyring,
             stall_timeout=settings.stall_timeout,
         )
         await run_own_engine(own_engine, health, prepare)
@@ -221,7 +221,8 @@ class Gateway:
         keeper = self.keepers[pool]
         keeper.set_model(info, self._make_board(info.names[0]))
         weights = Operations(keeper)
-        salts_by_key = settings.has_several_keys
+        # From the start, or a second team could time what the first had cached before it came.
+        salts_by_key = self.keyring.may_have_several_teams
         self.models.add(ServedModel(info, runtime, dialect, weights, salts_by_key=salts_by_key))
 
     def _make_board(self, model_name: str) -> Board:

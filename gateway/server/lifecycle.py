@@ -49,6 +49,7 @@ class GatewayProcess:
         engines = asyncio.create_task(gateway.run_engines(self._vllm_arguments))
         chores = [
             asyncio.create_task(run_clock(gateway, self._settings)),
+            asyncio.create_task(gateway.keyring.watch()),
             asyncio.create_task(self._once_ready(listener)),
         ]
         try:
@@ -87,7 +88,7 @@ class GatewayProcess:
             await asyncio.sleep(0.02)
         if all(engine.name != "local" for engine in self._gateway.models.default.pool.ready):
             map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
-        key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.api_key else ""
+        key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.has_keys else ""
         body = '{"prompt": "The capital of France is", "max_tokens": 16}'
         log.info(
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",

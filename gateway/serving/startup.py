@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,7 +39,7 @@ class OwnEngineOptions:
     dtype: str | None
     logprobs_mode: LogprobsMode | None
     vllm_arguments: Sequence[str]
-    api_keys: Sequence[str]
+    api_keys: Container[str]
     stall_timeout: float
 
 

@@ -7,7 +7,7 @@ this package does not enforce itself are listed below, and refused.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import msgspec
@@ -110,7 +110,7 @@ def _lora_module(text: str) -> LoraModule:
     return LoraModule(name, path)
 
 
-def check_environment(api_keys: Collection[str]) -> None:
+def check_environment(api_keys: Container[str]) -> None:
     for name, reason in REFUSED_VARIABLES.items():
         if os.getenv(name, "").lower() not in ("", "0", "false"):
             raise _refusal(name, reason)

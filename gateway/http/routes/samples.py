@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
 from gateway.http.routes.conversations import CONVERSATION_PATH, stored_model
 from gateway.http.send_json import send_json
+from gateway.keys.keyring import Keyring
 from gateway.pacing import take_turn
 from gateway.protocols.common import error_body
 from gateway.serving.exporting import export
@@ -33,8 +34,7 @@ _DEFAULT_PAGE = 1000
 _JSON_LINES = "application/x-ndjson"
 
 
-def make_router(models: Models, conversations: Conversations, owners: Collection[str]) -> APIRouter:
-    """`owners` are those of the API keys."""
+def make_router(models: Models, conversations: Conversations, keyring: Keyring) -> APIRouter:
     router = new_router("conversations")
 
     def named(exchange: Exchange, conversation_id: str, owner: str | None) -> Conversation:
@@ -48,7 +48,7 @@ def make_router(models: Models, conversations: Conversations, owners: Collection
             raise ApiError(403, "admin_key_needed", "Only the admin key may name another owner.")
         if owner is not None or not exchange.is_admin:
             return named(exchange, conversation_id, owner)
-        candidates = [named(exchange, conversation_id, each) for each in {"", *owners}]
+        candidates = [named(exchange, conversation_id, each) for each in {"", *keyring.teams}]
         if len(candidates) == 1:
             return candidates[0]
         found = [candidate for candidate in candidates if await candidate.exists()]

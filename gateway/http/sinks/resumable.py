@@ -1,7 +1,7 @@
-"""All kept streams: finding them, expiring them, and sharing their memory among keys.
+"""All kept streams: finding them, expiring them, and sharing their memory among teams.
 
-Every key is sure of an equal share of `--resume-bytes`. It may use more while there is room, up to
-half where there are several keys, and only that excess is ever taken back for another key.
+Every team is sure of an equal share of `--resume-bytes`. It may use more while there is room, up to
+half where there are several teams, and only that excess is ever taken back for another team.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ def replica_tag(address: str) -> str:
     return f"{zlib.crc32(address.strip('[]').encode()):08x}"
 
 
-class KeyUsage:
-    """One key's streams, oldest first, and their bytes."""
+class TeamUsage:
+    """One team's streams, oldest first, and their bytes."""
 
     def __init__(self) -> None:
         self.streams: dict[str, KeptStream] = {}
@@ -42,19 +42,22 @@ class ResumableStreams:
     """Holds each stream until it is deleted, expires, or has to make room."""
 
     def __init__(
-        self, accounting: Accounting, *, max_bytes: int, timeout: float, keys: int, address: str
+        self, accounting: Accounting, *, max_bytes: int, timeout: float, address: str
     ) -> None:
-        """`keys` is how many API keys there are, and `address` this replica's among its peers."""
+        """`address` is this replica's among its peers."""
         self._accounting = accounting
         self._timeout = timeout
         self.tag = replica_tag(address)
         self.streams: dict[str, KeptStream] = {}
         self._size = 0
         self._limit = max_bytes
-        self._key_limit = self._limit // 2 if keys > 1 else self._limit
-        self._share = self._limit // max(keys, 1)
+        self._team_limit = self._share = max_bytes
         self._batch = int(self._limit * _FREED_AT_ONCE) + 1
-        self._by_owner: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
+        self._by_owner: defaultdict[str, TeamUsage] = defaultdict(TeamUsage)
+
+    def share_among(self, teams: int) -> None:
+        self._team_limit = self._limit // 2 if teams > 1 else self._limit
+        self._share = self._limit // max(teams, 1)
 
     @property
     def awaits_readers(self) -> bool:
@@ -103,17 +106,17 @@ class ResumableStreams:
         self._size += size
         if (excess := stream.events.size - int(self._limit * stream.most_memory)) > 0:
             self._count(usage, -stream.events.drop_oldest(excess + self._batch // 16))
-        if usage.size > self._key_limit:
-            self._shrink(usage, self._key_limit - self._batch)
+        if usage.size > self._team_limit:
+            self._shrink(usage, self._team_limit - self._batch)
         if self._size > self._limit:
             largest = max(self._by_owner.values(), key=lambda other: other.size)
             excess = self._size - self._limit + self._batch
             self._shrink(largest, max(largest.size - excess, self._share - self._share // 64))
 
     def admit(self, owner: str) -> None:
-        """Make room for another stream of this key, or raise."""
+        """Make room for another stream of this team, or raise."""
         usage = self._by_owner[owner]
-        if usage.size >= (most := int(self._key_limit * _ADMITTED)):
+        if usage.size >= (most := int(self._team_limit * _ADMITTED)):
             self._forget_delivered(usage, most - self._batch)
         if self._size >= (full := int(self._limit * _ADMITTED)):
             for other in self._by_owner.values():
@@ -124,14 +127,14 @@ class ResumableStreams:
             message = "There is no room to keep another stream's events. Read or delete some."
             raise UnavailableError("overloaded", message)
 
-    def _shrink(self, usage: KeyUsage, target: int) -> None:
+    def _shrink(self, usage: TeamUsage, target: int) -> None:
         self._forget_delivered(usage, target)
         for stream in usage.streams.values():
             if usage.size <= target:
                 break
             self._count(usage, -stream.events.drop_oldest(usage.size - target))
 
-    def _forget_delivered(self, usage: KeyUsage, target: int) -> None:
+    def _forget_delivered(self, usage: TeamUsage, target: int) -> None:
         excess, spare = usage.size - target, []
         for stream in usage.delivered.values():
             if excess <= 0:
@@ -146,6 +149,6 @@ class ResumableStreams:
         if not stream.readers:
             stream.discard(disconnected())
 
-    def _count(self, usage: KeyUsage, size: int) -> None:
+    def _count(self, usage: TeamUsage, size: int) -> None:
         usage.size += size
         self._size += size
