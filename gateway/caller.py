@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from gateway.team import Team
+from gateway.tracing.context import TraceContext
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Span
 
 Hold = Callable[[int], None]
 """Counts bytes against the memory budget before they are used. It raises to stop the work.
@@ -18,6 +22,10 @@ A thread may call it with 0, which only asks whether to go on.
 class Caller(Protocol):
     """The client of one request: who it is, whether it is still there, and its use of memory."""
 
+    id: str
+    """The request's, which the client may have chosen and may use again."""
+    span: Span | None
+    """None unless traces are on."""
     team: Team
     key_digest: str
     """Of its own API key, or "". That was its owner before the key joined a team."""
@@ -35,7 +43,8 @@ class Caller(Protocol):
         """Its team's `owner`."""
 
     @property
-    def traceparent(self) -> str | None: ...
+    def trace_context(self) -> TraceContext:
+        """For engines: that of its span, or else the one that the client sent."""
 
     def check_connected(self) -> None:
         """Raise if the client has left."""

@@ -43,3 +43,4 @@ class LinkRequest(SamplerFields):
     wants_experts: bool = False
     structured_outputs: LinkGrammar | None = None
     traceparent: Annotated[str, Field(pattern=TRACEPARENT)] | None = None
+    client_id: Annotated[str, Field(max_length=256)] | None = None

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from time import monotonic
 from typing import Annotated, Any, Literal, get_args
+from urllib.parse import quote
 
 import msgspec
 import numpy
@@ -92,8 +93,19 @@ class EngineRequest(msgspec.Struct, kw_only=True, gc=False):
     cache_salt: str | None = None
     priority: int = 0
     traceparent: str | None = None
+    tracestate: str | None = None
+    client_id: str | None = None
+    """The id of the client's request. Its choices share it, and so may other clients' requests."""
     wants_experts: bool = False
     """Whether anyone will read its routed experts. If not, an engine may save sending them."""
+
+    @property
+    def public_id(self) -> str:
+        """For an engine's log and spans: the client's id, made unique by our own.
+
+        vLLM repeats it in its replies, in which a client must not be able to write JSON.
+        """
+        return f"{quote(self.client_id, safe='')}-{self.id}" if self.client_id else self.id
 
 
 class TokenInfo(msgspec.Struct, array_like=True, gc=False):

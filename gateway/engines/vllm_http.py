@@ -36,6 +36,7 @@ from gateway.engines.vllm_reply_reader import ReplyReader
 from gateway.engines.vllm_requests import PendingRequest, RequestPayload
 from gateway.engines.vllm_watch import Watch
 from gateway.pacing import take_turn
+from gateway.tracing.context import trace_headers
 
 log = logging.getLogger(__name__)
 
@@ -223,7 +224,8 @@ class VllmHttpEngine(RemoteEngine):
     async def _post(self, pending: PendingRequest, body: RequestPayload) -> Failure | None:
         """How the request failed unless its output has finished, or None to send it again."""
         request, started = pending.request, monotonic()
-        headers = {"traceparent": request.traceparent} if request.traceparent else None
+        headers = trace_headers(request.traceparent, request.tracestate)
+        headers["x-request-id"] = request.public_id  # vLLM takes it in place of the body's id.
         try:
             response = await self._server.request("POST", _ROUTE, data=body, headers=headers)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:

@@ -125,6 +125,10 @@ class Choice:
             )
         self._resumed_ending = self._resume(job.resume_from) if job.resume_from else None
 
+    @property
+    def _engine_name(self) -> str | None:
+        return engine.name if (engine := self._request.engine) else None
+
     def start(self, sink: Sink) -> None:
         self._sink = sink
         if self._resumed_ending:
@@ -216,6 +220,8 @@ class Choice:
         if not self._has_begun or delta.cached_tokens is not None:
             self._has_begun = True
             self._request.hear(delta)
+            if (span := self._generation.caller.span) and delta.token_ids:
+                span.first_token(self._engine_name)
         update = self._take(delta.token_ids, delta.finish_reason)
         self._counters.completion_tokens += len(update.token_ids)
         return self._pass_on(update, delta)
@@ -323,17 +329,30 @@ class Choice:
         self._generation.end(error if isinstance(error, ApiError) else internal_error())
 
     def _recover(self, failure: Failure) -> None:
-        failovers, listener = self._counters.failovers, self._on_delta_after_move
+        source, listener = self._engine_name, self._on_delta_after_move
         are_optional = not self._generation.job.needs_logprobs
         try:
             if self._request.is_interrupted(failure):
                 self._request.go_on_after_pause(failure, listener)
             elif not (are_optional and self._request.retry_without_logprobs(failure, listener)):
-                failovers[self._request.recover(failure, listener)] += 1
+                kind = self._request.recover(failure, listener)
+                self._count_failover(kind, source, self._engine_name)
         except ApiError:
-            failovers["failed"] += failure.fault in (Fault.UNAVAILABLE, Fault.BROKE)
+            if failure.fault in (Fault.UNAVAILABLE, Fault.BROKE):
+                self._count_failover("failed", source, None)
             raise
         self._submitted_after = self._last_step
         self._has_begun, self._fast_path = False, None
         if self._experts is not None:
             self._experts.moved_at = len(self.output)
+
+    def _count_failover(self, kind: str, source: str | None, target: str | None) -> None:
+        self._counters.failovers[kind] += 1
+        if span := self._generation.caller.span:
+            span.failover(
+                kind,
+                choice=self._index,
+                output_tokens=len(self.output),
+                source=source,
+                target=target,
+            )

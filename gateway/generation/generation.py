@@ -56,6 +56,8 @@ class Generation:
 
         A job of one choice never waits. With more, the sink may be called before this returns.
         """
+        if span := self.caller.span:
+            span.note_sampling(self.job.requests[0].sampling, self.job.choices_per_prompt)
         self.runtime.admission.admit(self.caller.team, self.job)
         self.runtime.admission.running.add(self)
         self.sink = sink
@@ -109,6 +111,8 @@ class Generation:
         return total
 
     def hold_began(self) -> None:
+        if self.caller.span and not self.held_choices:
+            self.caller.span.hold_began()
         self.held_choices += 1
         if self.job.while_held and not self._while_held:
             self._while_held = asyncio.create_task(self.job.while_held())
@@ -116,11 +120,15 @@ class Generation:
     def hold_ended(self, seconds: float) -> None:
         self.held_choices -= 1
         self.held_seconds = max(self.held_seconds or 0.0, seconds)
+        if self.caller.span and not self.held_choices:
+            self.caller.span.hold_ended(self.held_seconds)
         if self._while_held and not self.held_choices:
             self._while_held.cancel()
             self._while_held = None
 
     def finish_choice(self, update: Update) -> None:
+        if span := self.caller.span:
+            span.note_finish(update.index, update.finish_reason)
         self.sink.update(update)
         if self._open:  # Or the sink has just ended it.
             self._open -= 1

@@ -10,6 +10,7 @@ import msgspec
 from gateway.engines.base import Grammar
 from gateway.errors import BadRequestError
 from gateway.generation.truncation import Truncation
+from gateway.tracing.context import NO_TRACE, TraceContext
 from schemas.limits import MAX_SCHEMA_BYTES
 
 ANY_JSON_OBJECT: Grammar = {"json_object": True}
@@ -71,7 +72,8 @@ class GenerationOptions(msgspec.Struct, kw_only=True, gc=False):
     """Output ids that the client already has."""
     cache_salt: str | None = None
     priority: int = 0
-    traceparent: str | None = None
+    trace_context: TraceContext = NO_TRACE
+    client_id: str | None = None
     cache_key: str | None = None
     """What the client calls requests that share a prefix. It may be of any length."""
     hint: str | None = None

@@ -147,7 +147,9 @@ class Planner:
                         adapter=adapter,
                         cache_salt=options.cache_salt,
                         priority=options.priority,
-                        traceparent=options.traceparent,
+                        traceparent=options.trace_context.traceparent,
+                        tracestate=options.trace_context.tracestate,
+                        client_id=options.client_id,
                         wants_experts=options.is_sample or options.experts_start is not None,
                     )
                 )

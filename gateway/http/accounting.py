@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import monotonic, time
 
 from gateway.http.exchange import Exchange
+from gateway.http.request_span import end_span
 from gateway.serving.metrics import Metrics
 from gateway.serving.request_log import RequestLog
 
@@ -35,6 +36,8 @@ class Accounting:
             line |= count if isinstance(count, dict) else {name: count}
         if exchange.owner:
             line["key"] = exchange.owner[:8]
-        if traceparent := exchange.traceparent:
+        if traceparent := exchange.trace_context.traceparent:
             line["trace_id"] = traceparent[3:35]
         self._request_log.add(line)
+        if exchange.span:
+            end_span(exchange.span, exchange)

@@ -27,6 +27,8 @@ _EXPOSED = [
     "x-conversation-turn",
     "x-conversation-reason",
 ]
+_NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+"""FastAPI would add spans of its own once vLLM sets a provider, with a stream's id in their URL."""
 
 
 class App(FastAPI):
@@ -49,6 +51,7 @@ def make_app(
         version=metadata.version("tokenwire"),
         openapi_url=None,  # `pages` serves the document and /docs.
         redirect_slashes=False,
+        telemetry=_NO_TELEMETRY,
         exception_handlers={HTTPException: _no_such_route},
     )
     # `include_router` would build every route again, on the loop, in the first request to pass it.

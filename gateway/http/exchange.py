@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Receive, Scope, Send
@@ -21,12 +22,14 @@ from gateway.http.limits import HttpLimits
 from gateway.pacing import take_turn
 from gateway.serving.json_text import new_id
 from gateway.team import ANYONE
-from schemas.link import TRACEPARENT
+from gateway.tracing.context import NO_TRACE, TraceContext
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Span
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _SECONDS_TO_READ_MORE = 5e-4
 """What the next pass of the loop spends on a socket that has more of a body."""
-_TRACEPARENT = re.compile(TRACEPARENT)
 
 
 class Exchange:
@@ -54,6 +57,7 @@ class Exchange:
         "outcome",
         "outlives_reply",
         "scope",
+        "span",
         "status",
         "team",
         "usage",
@@ -77,6 +81,7 @@ class Exchange:
         self.model = self.adapter = ""
         self.is_admin = False
         """It came with the admin key, on a route that takes that."""
+        self.span: Span | None = None
         self.work_size = 0
         self.status = 0
         self.outcome = "ok"
@@ -107,9 +112,15 @@ class Exchange:
         return self.team.owner
 
     @property
-    def traceparent(self) -> str | None:
-        value = self.header(b"traceparent")
-        return value if _TRACEPARENT.fullmatch(value) else None
+    def trace_context(self) -> TraceContext:
+        if self.span:
+            return self.span.context
+        if b"traceparent" not in self.headers:
+            return NO_TRACE
+        states = [value for name, value in self.scope["headers"] if name == b"tracestate"]
+        return TraceContext.checked(
+            self.header(b"traceparent"), b",".join(states).decode("latin-1")
+        )
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")

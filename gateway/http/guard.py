@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.utils import ClientDisconnected
@@ -15,6 +16,9 @@ from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
 from gateway.protocols.registry import error_shape_of
 from gateway.serving.json_text import to_json
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +41,21 @@ class Guard:
         accounting: Accounting,
         budget: Budget,
         clients: Clients,
+        tracer: Tracer | None = None,
     ) -> None:
         self._app = app
         self._access = access
         self._accounting = accounting
         self._budget = budget
         self._clients = clients
+        self._tracer = tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._budget, self._clients.limits)
         is_http = scope["type"] == "http"
         is_open = False
+        if self._tracer and is_http and scope["path"] not in _PROBES:
+            exchange.span = self._tracer.start(exchange.trace_context)
         try:
             self._access.check(exchange)
             is_open = is_http and exchange.connection.transport.is_trusted

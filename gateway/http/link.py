@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from fastapi import WebSocket
@@ -38,11 +38,16 @@ from gateway.generation.dispatcher import Submission
 from gateway.generation.job import Job
 from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
+from gateway.http.link_spans import LinkSpans
 from gateway.http.link_state import StateReader
 from gateway.pacing import take_turn
 from gateway.protocols.common import decode_sampler
 from gateway.serving.models import ServedModel
+from gateway.tracing.context import TraceContext
 from schemas.link import LinkRequest
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Tracer
 
 _WATCH_SECONDS = 0.1
 _REPORT_SECONDS = 0.5
@@ -78,7 +83,10 @@ class _LinkedRequest:
 class Link:
     """Serves one gateway that uses this process as its engine: requests in, steps out."""
 
-    def __init__(self, exchange: Exchange, socket: WebSocket, model: ServedModel) -> None:
+    def __init__(
+        self, exchange: Exchange, socket: WebSocket, model: ServedModel, tracer: Tracer | None
+    ) -> None:
+        self._spans = LinkSpans(tracer, exchange) if tracer else None
         self._exchange = exchange
         self._model = model
         self._runtime = model.runtime
@@ -127,6 +135,8 @@ class Link:
             if isinstance(command, BadCommand):
                 self._refuse(command.id, BadRequestError(command.reason))
             elif isinstance(command, EngineRequest):
+                if self._spans:
+                    self._spans.start(command)
                 try:
                     if not self._exchange.has_valid_key():
                         raise ApiError(401, "invalid_api_key", "The link's API key was revoked.")
@@ -212,6 +222,8 @@ class Link:
         """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
         pool, (request,) = self._model.pool, job.requests
+        if spans := self._spans:
+            spans.note_job(their_id, job, self._model.name)
         engines = pool.candidates(request)
         if not pool.must_wait(engines):
             if not engines:
@@ -219,7 +231,7 @@ class Link:
         elif self._reads_states:  # That gateway may have another engine, which runs.
             self._told = None
             self._tell_state()
-            self._send_failure(their_id, PAUSED)
+            self._fail(their_id, PAUSED)
             return
         grammar = request.sampling.structured_outputs
         size = _BYTES_PER_PROMPT_ID * job.prompt_tokens + grammar_size(grammar)
@@ -242,6 +254,8 @@ class Link:
                 delta = self._send_experts_ahead(their_id, delta, wants_experts)
             if not running.output_tokens or delta.cached_tokens is not None:
                 dispatcher.hear(submission, delta)
+                if spans:
+                    spans.hear(their_id, delta, submission.ticket.engine)
                 if self._reads_states and (origin := submission.origin):
                     submission.origin = None
                     self._step.append(Delta(their_id, [], origin=origin))
@@ -256,6 +270,8 @@ class Link:
                     delta.failure = Failure(Fault.UNAVAILABLE, delta.failure.message)
                 elif delta.failure and pool.is_pause(delta.failure, submission.ticket.engine):
                     delta.failure = PAUSED
+                if spans:
+                    spans.hear(their_id, delta, submission.ticket.engine)
                 self._end(their_id)
 
         wants_scores = request.sampling.prompt_logprobs is not None
@@ -303,7 +319,7 @@ class Link:
         prompt, sampling = request.prompt, request.sampling
         biases = sampling.logit_bias or {}
         values: dict[str, Any] = asdict(request) | asdict(sampling)
-        del values["sampling"], values["prompt"]
+        del values["sampling"], values["prompt"], values["tracestate"]
         values["model"] = values.pop("adapter")
         values["logit_bias"] = {str(i): bias for i, bias in biases.items()}
         await take_turn()
@@ -315,7 +331,9 @@ class Link:
         job = self._model.plan(options, [prompt], self._exchange, given_as_ids=True)
         (planned,) = job.requests  # Where it ends, and its trace, are for the other gateway to say.
         planned.sampling.stop_token_ids = sampling.stop_token_ids
-        planned.traceparent = request.traceparent
+        context = TraceContext.checked(request.traceparent, request.tracestate)
+        planned.traceparent, planned.tracestate = context
+        planned.client_id = request.client_id
         if not self._reads_packed and job.prompt_score_count > _MAX_UNPACKED_SCORES:
             message = f"A prompt may have at most {_MAX_UNPACKED_SCORES} scores on this link."
             raise BadRequestError(message)
@@ -324,11 +342,14 @@ class Link:
 
     def _refuse(self, their_id: str, error: ApiError) -> None:
         fault = Fault.REFUSED if error.status in (400, 404) else Fault.UNAVAILABLE
-        self._end(their_id)
-        self._send_failure(their_id, Failure(fault, error.message))
+        self._fail(their_id, Failure(fault, error.message))
 
-    def _send_failure(self, their_id: str, failure: Failure) -> None:
-        self._step.append(Delta(their_id, [], failure=failure))
+    def _fail(self, their_id: str, failure: Failure) -> None:
+        delta = Delta(their_id, [], failure=failure)
+        if self._spans:
+            self._spans.hear(their_id, delta, None)
+        self._end(their_id)
+        self._step.append(delta)
         self._has_step.set()
 
     def _end(self, their_id: str) -> None:
@@ -336,3 +357,5 @@ class Link:
             self._model.dispatcher.end(running.submission, running.output_tokens)
             self._runtime.admission.release(running.owner, 1)
             self._exchange.budget.give_back(running.owner, running.held_bytes)
+        if self._spans:
+            self._spans.end(their_id, running.output_tokens if running else 0)

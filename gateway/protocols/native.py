@@ -51,6 +51,7 @@ class NativeEncoder:
         "_job",
         "_logprobs",
         "_masks",
+        "_span",
         "_text",
         "_tokenizer",
         "_top",
@@ -69,6 +70,7 @@ class NativeEncoder:
         has_experts = "routed_experts" in body.fields
         self._experts_start = body.routed_experts_prompt_start if has_experts else None
         self._job = context.job
+        self._span = context.span
         self._top = body.top_logprobs
         self._versions = body.return_weight_versions
         self.has_fast_path = not self._bytes
@@ -85,7 +87,10 @@ class NativeEncoder:
         return b"event: done\ndata: %b\n\n" % to_json({"usage": usage})
 
     def collected(self, choices: Any, usage: Usage) -> dict[str, Any]:
-        return {"id": f"gen-{new_id()}", "choices": choices, "usage": usage}
+        reply_id = f"gen-{new_id()}"
+        if self._span:
+            self._span.note_response_id(reply_id)
+        return {"id": reply_id, "choices": choices, "usage": usage}
 
     def choice(self, update: Update) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": update.index}

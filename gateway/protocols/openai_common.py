@@ -62,8 +62,11 @@ class OpenAIEncoder:
     def __init__(self, body: OpenAIRequest, context: ReplyContext, reply_id: str = "") -> None:
         self._job = job = context.job
         self._tokenizer = context.tokenizer
+        reply_id = reply_id or f"{self.ID_PREFIX}-{new_id()}"
+        if context.span:
+            context.span.note_response_id(reply_id)
         self._envelope = {
-            "id": reply_id or f"{self.ID_PREFIX}-{new_id()}",
+            "id": reply_id,
             "object": self.CHUNK_OBJECT,
             "created": int(time.time()),
             "model": context.model_name,

@@ -93,6 +93,8 @@ class TokensEncoder:
         self._is_text = body.output_mode == "text"
         own_id = context.request_id[:MAX_REQUEST_ID] or body.request_id or new_id()
         self._id = {"request_id": f"generate-tokens-{own_id}", "output_mode": body.output_mode}
+        if context.span:
+            context.span.note_response_id(self._id["request_id"])
         self._head = b'data: %b,"choices":[' % to_json(self._id)[:-1]
         options = body.stream_options
         self._final_usage = bool(options and options.include_usage)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 
@@ -54,15 +55,19 @@ from gateway.serving.weights.keeper import Keeper
 from gateway.serving.weights.operations import Operations
 from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
 
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Tracer
+
 log = logging.getLogger(__name__)
 
 
 class Gateway:
     """Holds one of each part, for the life of the process. No part knows of this class."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tracer: Tracer | None = None) -> None:
         self._settings = settings
         self.keyring = Keyring(settings.api_key, settings.api_key_file, settings.teams)
+        self._tracer = tracer
         self.models = Models()
         self.keepers: dict[Pool, Keeper] = {}
         self.counters = Counters()
@@ -123,7 +128,7 @@ class Gateway:
             controls.make_router(models),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),
-            link.make_router(models, self.clients),
+            link.make_router(models, self.clients, self._tracer),
         ]
         rules = AccessRules(
             keyring=self.keyring,
@@ -138,6 +143,7 @@ class Gateway:
             accounting=self.accounting,
             budget=self.budget,
             clients=self.clients,
+            tracer=self._tracer,
         )
         return make_app(routers, guard, settings.origins)
 

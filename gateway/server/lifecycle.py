@@ -21,6 +21,7 @@ from gateway.server.memory import map_large_buffers, return_freed_memory, settle
 from gateway.serving.startup import kill_loading_engine
 from gateway.settings import Settings
 from gateway.threads import run_in_thread
+from gateway.tracing.startup import start_export
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ class GatewayProcess:
     def __init__(self, settings: Settings, vllm_arguments: Sequence[str]) -> None:
         self._settings = settings
         self._vllm_arguments = vllm_arguments
-        self._gateway = Gateway(settings)
+        self._export = start_export()
+        self._gateway = Gateway(settings, self._export.tracer if self._export else None)
         self._stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain = Drain(self._gateway)
         self._http = HttpServer(self._gateway.make_app(), self._gateway.clients)
@@ -65,6 +67,8 @@ class GatewayProcess:
             await asyncio.gather(engines, *chores, return_exceptions=True)
             await gateway.conversations.close()
             gateway.request_log.close()
+            if self._export:
+                self._export.close()
 
     def _on_signal(self) -> None:
         if not self._gateway.models:  # Nothing to drain, and loading cannot be cancelled.

@@ -127,7 +127,10 @@ async def _answer(
         options.hint = conversation.name
     job, parsing = await _plan(turn, options, prompt, model, caller)
     job.needs_logprobs = conversation is not None or turn.options.logprobs is not None
-    context = ReplyContext(job, model.tokenizer, options.model or model.name, parsing.is_all_text)
+    name = options.model or model.name
+    context = ReplyContext(job, model.tokenizer, name, parsing.is_all_text, span=caller.span)
+    if caller.span:
+        caller.span.note_response_id(turn.response_id)
     encoder = turn.make_encoder(context)
     reply = ParsedReply(encoder, parsing, context, recorder)
     return Answer(

@@ -65,7 +65,9 @@ async def plan_completion(
         )
         caller.hold(sum(map(len, echoes)))
     name = options.model or model.name
-    context = ReplyContext(job, model.tokenizer, name, prompt_texts=echoes, request_id=request_id)
+    context = ReplyContext(
+        job, model.tokenizer, name, prompt_texts=echoes, request_id=request_id, span=caller.span
+    )
     encoder = completion.make_encoder(context)
     return Answer(model, job, encoder, completion.stream, ignored_header(completion.ignored))
 

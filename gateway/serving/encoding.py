@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from detok import Tokenizer
 from gateway.chat.events import PartEvent
@@ -19,6 +19,9 @@ from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.long_values import LongValues
 from gateway.serving.models import ServedModel
 from gateway.serving.open_part import OpenPart
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Span
 
 
 @dataclass(slots=True)
@@ -35,6 +38,8 @@ class ReplyContext:
     """For a completion that asked for an echo."""
     request_id: str = ""
     """For a completion: the client's `X-Request-Id`, if it sent one."""
+    span: Span | None = None
+    """It is told what only an encoder or a parser knows: the reply's id, and a finish by a call."""
 
 
 class Encoder(Protocol):

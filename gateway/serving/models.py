@@ -63,7 +63,7 @@ class ServedModel:
         param: str = "prompt",
     ) -> Job:
         """As `Planner.plan`, once the caller's trace, salt and hint are in `options`."""
-        options.traceparent = caller.traceparent
+        options.trace_context, options.client_id = caller.trace_context, caller.id
         if options.cache_key and options.hint is None:
             options.hint = f"{caller.owner} {_shortened(options.cache_key)}"
         if self._salts_by_key:

@@ -127,3 +127,5 @@ class ParsedReply:
         calls = parser.has_called if update.stop_reason is None else parser.has_whole_call
         if update.finish_reason == "stop" and calls:
             update.finish_reason = "tool_calls"
+        if span := self._context.span:
+            span.note_finish(update.index, update.finish_reason)

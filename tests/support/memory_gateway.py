@@ -130,11 +130,11 @@ class Reply:
 class MemoryGateway(httpx.BaseTransport):
     """Serves the model `toy`. `http` gives whole replies, and `start` one that is in flight."""
 
-    def __init__(self, tokenizer, engines=1, **settings):
+    def __init__(self, tokenizer, engines=1, tracer=None, **settings):
         self.loop = _Loop()
         with mock.patch.dict(os.environ, clear=True):  # `Settings` would read the user's own.
             chosen = Settings(**settings)
-        self.parts = self.call(lambda: Gateway(chosen))
+        self.parts = self.call(lambda: Gateway(chosen, tracer))
         self.parts.request_log.close()  # It would write to the test run's own output.
         self.app = self.parts.make_app()
         self.http = httpx.Client(transport=self, base_url="http://localhost", trust_env=False)

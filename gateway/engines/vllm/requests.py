@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from gateway.engines.base import EngineRequest, Failure, Fault
 from gateway.engines.tags.refusals import with_first_cause
 from gateway.engines.vllm.core import Core
+from gateway.tracing.context import trace_headers
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class RequestConverter:
         if reason := self._why_the_config_forbids(request):
             return Failure(Fault.REFUSED, reason)
         values = msgspec.structs.asdict(request.sampling)
-        traceparent = request.traceparent if self._core.is_traced else None
+        headers = trace_headers(request.traceparent, request.tracestate)
         try:
             if grammar := values["structured_outputs"]:
                 values["structured_outputs"] = self._grammar(**grammar)
@@ -79,7 +80,7 @@ class RequestConverter:
                 ("generate",),
                 lora_request=adapter,
                 priority=request.priority,
-                trace_headers=traceparent and {"traceparent": traceparent},
+                trace_headers=headers if headers and self._core.is_traced else None,
             )
         except self._refusals as error:
             return Failure(Fault.REFUSED, with_first_cause(error))

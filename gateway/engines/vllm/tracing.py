@@ -24,7 +24,7 @@ class RequestTracer:
     def on_start(self, request: EngineRequest) -> None:
         self._requests[request.id] = SimpleNamespace(
             stats=self._stats.RequestStateStats(arrival_time=time.time()),
-            external_req_id=request.id,
+            external_req_id=request.public_id,
             prompt_token_ids=request.prompt,
             prompt_embeds=None,
             top_p=request.sampling.top_p,

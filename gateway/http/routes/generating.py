@@ -42,6 +42,8 @@ def make_router(
         async def complete(request: Request, body: Any) -> None:
             exchange, completion = Exchange.of(request), protocol.decode(body)
             assert isinstance(completion, CompletionInput)
+            if span := exchange.span:
+                span.note_request(completion.options.model, is_streamed=completion.stream)
             model = await models.find(completion.options.model, exchange)
             _name_the_run(completion.options, exchange)
             request_id = exchange.header(b"x-request-id")
@@ -54,6 +56,8 @@ def make_router(
         decoded: ChatTurn | Recall[ChatTurn], exchange: Exchange, hold: Hold
     ) -> tuple[ChatTurn, ServedModel, Chain]:
         turn, earlier = await recall(decoded, conversations, exchange, hold)
+        if span := exchange.span:
+            span.note_request(turn.options.model, is_streamed=turn.stream)
         model = await models.find(turn.options.model, exchange)
         _name_the_run(turn.options, exchange)
         turn.chat = model.require_dialect().with_thinking(turn.chat)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from typing import TYPE_CHECKING
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
@@ -16,10 +17,13 @@ from gateway.http.link import Link
 from gateway.http.link_state import StateReader
 from gateway.serving.models import Models
 
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Tracer
+
 _POLL_SECONDS = 0.02
 
 
-def make_router(models: Models, clients: Clients) -> APIRouter:
+def make_router(models: Models, clients: Clients, tracer: Tracer | None) -> APIRouter:
     router = APIRouter()
 
     @router.websocket(PATH)
@@ -39,7 +43,7 @@ def make_router(models: Models, clients: Clients) -> APIRouter:
             with contextlib.suppress(RuntimeError, WebSocketDisconnect):
                 await socket.send_bytes(msgspec.msgpack.encode(hello))
                 if socket.query_params.get("version") == str(VERSION):
-                    await Link(exchange, socket, model).run()
+                    await Link(exchange, socket, model, tracer).run()
                 else:
                     exchange.outcome = "wrong_version"
                 is_draining = model.runtime.admission.draining
