@@ -6,7 +6,6 @@ from collections import Counter
 from typing import Protocol
 
 from gateway.errors import ApiError, BadRequestError, UnavailableError, draining
-from gateway.generation.counters import Counters
 from gateway.generation.job import Job
 from gateway.team import Team
 
@@ -22,13 +21,10 @@ class RunningGeneration(Protocol):
 class Admission:
     """Limits the streams of all models together, and those of each team. A choice is one stream."""
 
-    def __init__(
-        self, counters: Counters, max_streams: int, max_streams_per_team: int | None = None
-    ) -> None:
+    def __init__(self, max_streams: int, max_streams_per_team: int | None = None) -> None:
         self.streams = 0
         self.running: set[RunningGeneration] = set()
         self.draining = False
-        self._counters = counters
         self._max_streams = max_streams
         self._by_owner: Counter[str] = Counter()
         self._given_limit = self._default_limit = max_streams_per_team
@@ -56,7 +52,6 @@ class Admission:
             raise UnavailableError("overloaded", "The server has all the streams that it takes.")
         self._by_owner[owner] += streams
         self.streams += streams
-        self._counters.prompt_tokens += job.prompt_tokens
 
     def release(self, owner: str, streams: int) -> None:
         self._by_owner[owner] -= streams

@@ -55,11 +55,11 @@ class Choice:
     """
 
     __slots__ = (
-        "_counters",
         "_experts",
         "_fast_path",
         "_fast_path_ends",
         "_frozen_at",
+        "_gap_histogram",
         "_generation",
         "_has_begun",
         "_has_masks",
@@ -104,8 +104,8 @@ class Choice:
         self._request = FailoverRequest(
             runtime, request, self.output, generation.caller.owner, job.hint, generation.broken
         )
-        self._counters = runtime.counters
-        self._wait_histogram = runtime.counters.first_token
+        self._wait_histogram = runtime.latencies.first_token
+        self._gap_histogram = runtime.latencies.token_gap
         self._last_step = generation.arrived
         self._submitted_after = self._last_step
         """`_last_step` when the present engine got the request. Until it moves on, it is queued."""
@@ -172,8 +172,7 @@ class Choice:
                 waits, wait = self._wait_histogram, now - self._last_step
                 waits.counts[bisect_left(BOUNDS, wait)] += 1
                 waits.total += wait
-                counters = self._counters
-                self._wait_histogram, self._last_step = counters.token_gap, now
+                self._wait_histogram, self._last_step = self._gap_histogram, now
 
                 fast_path, output, stream = self._fast_path, self.output, self._stream
                 if (
@@ -184,7 +183,6 @@ class Choice:
                     and (token_id := ids[0]) not in self._stop_ids
                 ):
                     output.append(token_id)
-                    counters.completion_tokens += 1
                     text = "" if stream is None else stream.push(token_id)
                     if not fast_path.send(token_id, text, delta.infos):
                         self._pass_on(Update(self._index, ids, text), delta)
@@ -222,9 +220,7 @@ class Choice:
             self._request.hear(delta)
             if (span := self._generation.caller.span) and delta.token_ids:
                 span.first_token(self._engine_name)
-        update = self._take(delta.token_ids, delta.finish_reason)
-        self._counters.completion_tokens += len(update.token_ids)
-        return self._pass_on(update, delta)
+        return self._pass_on(self._take(delta.token_ids, delta.finish_reason), delta)
 
     def _pass_on(self, update: Update, delta: Delta) -> bool:
         if delta.cached_tokens is not None and self.cached_tokens is None:
@@ -289,6 +285,7 @@ class Choice:
         if len(infos) == len(update.token_ids):
             update.infos = infos
         elif self._generation.job.needs_logprobs:
+            del self.output[len(self.output) - len(update.token_ids) :]  # Unsent, so not billed.
             raise EngineFailedError("The engine left out logprobs.")
 
     def _add_masks(self, update: Update, delta: Delta) -> None:
@@ -347,7 +344,7 @@ class Choice:
             self._experts.moved_at = len(self.output)
 
     def _count_failover(self, kind: str, source: str | None, target: str | None) -> None:
-        self._counters.failovers[kind] += 1
+        self._generation.runtime.counters.failovers[kind] += 1
         if span := self._generation.caller.span:
             span.failover(
                 kind,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
+
+from gateway.generation.ledger import Ledger
 
 BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075),
@@ -28,13 +31,20 @@ class Histogram:
         self.total += seconds
 
 
-class Counters:
-    """Totals since the process started. Nothing but the metrics depends on them."""
+class Latencies:
+    """One model's histograms."""
 
     def __init__(self) -> None:
         self.first_token = Histogram()
         self.token_gap = Histogram()
         self.holds = Histogram()
-        self.prompt_tokens = 0
-        self.completion_tokens = 0
+
+
+class Counters:
+    """Totals since the process started. Nothing but the metrics depends on them."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.latencies: defaultdict[str, Latencies] = defaultdict(Latencies)
+        """By a model's first name, so that one that leaves and returns goes on with its own."""
         self.failovers = dict.fromkeys(("resubmitted", "moved", "replayed", "failed"), 0)

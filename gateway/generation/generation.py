@@ -9,10 +9,12 @@ from gateway.engines.base import Engine
 from gateway.errors import ApiError, internal_error
 from gateway.generation.choice import Choice
 from gateway.generation.dispatcher import seconds_to_submit
-from gateway.generation.job import Job, Sink, Update, Usage
+from gateway.generation.job import Job, Sink, Update, Usage, usage_of
 from gateway.generation.runtime import Runtime
 from gateway.pacing import take_turn
 
+CLIENT_LEFT = frozenset({"disconnected", "cancelled"})
+"""The codes of the errors with which a client ends its own request."""
 _ABORTS_AT_ONCE = 64
 
 
@@ -24,7 +26,9 @@ class Generation:
 
     __slots__ = (
         "_choices",
+        "_is_billable",
         "_open",
+        "_output_at_end",
         "_while_held",
         "arrived",
         "broken",
@@ -49,6 +53,8 @@ class Generation:
         """The longest hold that any of its choices has come out of."""
         self._while_held: asyncio.Task[None] | None = None
         self._open = 0
+        self._output_at_end = 0
+        self._is_billable = False
         self._choices = [Choice(self, index) for index in range(len(job.requests))]
 
     async def start(self, sink: Sink) -> None:
@@ -89,14 +95,37 @@ class Generation:
 
     def usage(self) -> Usage:
         completion = sum(len(choice.output) for choice in self._choices)
-        usage: Usage = {
-            "prompt_tokens": self.job.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": self.job.prompt_tokens + completion,
-        }
-        if (cached := self._cached_tokens()) is not None:
-            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage_of(self.job.prompt_tokens, completion, self._cached_tokens())
+
+    def billable(self, usage: Usage) -> Usage:
+        """What its team owes for a reply with this `usage`, once it has ended. It may be nothing.
+
+        The ids of `resume_from` are left out, as the request that sampled them has paid for them.
+        """
+        if not self._is_billable:
+            return {}
+        if resumed := len(self.job.resume_from):
+            own = usage_of(self.job.prompt_tokens, self._output_at_end, None)
+            return usage | own | {"resumed_tokens": resumed}
         return usage
+
+    def mark_streaming(self) -> None:
+        """Its client now gets the output as it comes, so that counts even if an error follows."""
+        account = self.caller.team.name, self.caller.model
+        self.runtime.counters.ledger.follow(self.caller, account, self._progress)
+
+    def _progress(self) -> tuple[int, int]:
+        output = self._count_output() if self._open else self._output_at_end
+        return (self.job.prompt_tokens if output else 0), output
+
+    def _count_output(self) -> int:
+        known = len(self.job.resume_from)
+        return max(sum([len(choice.output) for choice in self._choices]) - known, 0)
+
+    def _close_bill(self, *, owes_prompt: bool) -> None:
+        """A request with output is billable. `owes_prompt` decides for one with none."""
+        self._output_at_end = self._count_output()
+        self._is_billable = owes_prompt or self._output_at_end > 0
 
     def _cached_tokens(self) -> int | None:
         """A prompt counts once, by its least count, as its choices find each other's work."""
@@ -135,11 +164,14 @@ class Generation:
             self.runtime.admission.release(self.caller.owner, 1)
             if not self._open:
                 self.runtime.admission.running.discard(self)
+                self._close_bill(owes_prompt=True)
                 self.sink.close(None)
 
     def end(self, error: ApiError) -> None:
         """Abort what is still running, and tell the sink why. Harmless once it has ended."""
         if self._open:
+            has_reached_engine = self.held_choices < len(self._choices)
+            self._close_bill(owes_prompt=has_reached_engine and error.code in CLIENT_LEFT)
             for choice in self._choices:
                 choice.silence()
             _abort(self._choices.copy())

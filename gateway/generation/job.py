@@ -75,6 +75,17 @@ Usage = dict[str, Any]
 """`prompt_tokens`, `completion_tokens` and `total_tokens`, and OpenAI's details if known."""
 
 
+def usage_of(prompt: int, completion: int, cached: int | None) -> Usage:
+    usage: Usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if cached is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    return usage
+
+
 class WeightSpan(msgspec.Struct, frozen=True, gc=False):
     """The output's ids from `start` up to `end` were sampled by the weights named `version`."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from detok import Tokenizer
 from gateway.generation.admission import Admission
-from gateway.generation.counters import Counters
+from gateway.generation.counters import Counters, Latencies
 from gateway.generation.dispatcher import Dispatcher
 from gateway.scheduling.pool import Pool
 
@@ -15,7 +15,8 @@ from gateway.scheduling.pool import Pool
 class Runtime:
     """The parts and limits that a generation needs.
 
-    The tokenizer, the pool and its dispatcher are the model's own. All models share the rest.
+    The tokenizer, the pool, its dispatcher and the latencies are the model's own. All models share
+    the rest.
     """
 
     tokenizer: Tokenizer
@@ -23,6 +24,7 @@ class Runtime:
     dispatcher: Dispatcher
     admission: Admission
     counters: Counters
+    latencies: Latencies
     max_moves: int
     """How many engine failures one stream may outlive."""
     stall_timeout: float

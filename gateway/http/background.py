@@ -132,6 +132,7 @@ class BackgroundResponses:
         self, exchange: Exchange, reply: BackgroundReply, answer: Answer, kept: KeptTurn
     ) -> None:
         exchange.is_detached = True
+        reply.mark_streaming()
         try:
             while await reply.catch_up(self._unused_seconds):
                 await self._keep_in_store(reply, kept)

@@ -61,6 +61,7 @@ class Exchange:
         "status",
         "team",
         "usage",
+        "user",
         "work_size",
     )
 
@@ -79,6 +80,8 @@ class Exchange:
         self.has_valid_key: Callable[[], bool] = lambda: True
         """For a WebSocket, which may outlive its key. It also brings `team` up to date."""
         self.model = self.adapter = ""
+        self.user = ""
+        """The client's name for whoever it asks for."""
         self.is_admin = False
         """It came with the admin key, on a route that takes that."""
         self.span: Span | None = None
@@ -86,6 +89,7 @@ class Exchange:
         self.status = 0
         self.outcome = "ok"
         self.usage: Usage = {}
+        """What its team is billed for."""
         self.held_seconds: float | None = None
         """How long the scheduler held it, if it did."""
         self.outlives_reply = False

@@ -36,10 +36,12 @@ from gateway.engines.report_sum import ReportSum
 from gateway.errors import ApiError, BadRequestError, no_engine
 from gateway.generation.dispatcher import Submission
 from gateway.generation.job import Job
+from gateway.http.accounting import Accounting
 from gateway.http.bodies import validate
 from gateway.http.exchange import Exchange
 from gateway.http.link_spans import LinkSpans
 from gateway.http.link_state import StateReader
+from gateway.http.linked_use import LinkedUse
 from gateway.pacing import take_turn
 from gateway.protocols.common import decode_sampler
 from gateway.serving.models import ServedModel
@@ -68,7 +70,7 @@ class _LinkedRequest:
     owner: str
     held_bytes: int
     on_error: Callable[[ApiError], None]
-    output_tokens: int = 0
+    use: LinkedUse
 
     def hold_began(self) -> None:
         """It waits here only for an earlier gateway, which cannot be told of a pause."""
@@ -84,10 +86,17 @@ class Link:
     """Serves one gateway that uses this process as its engine: requests in, steps out."""
 
     def __init__(
-        self, exchange: Exchange, socket: WebSocket, model: ServedModel, tracer: Tracer | None
+        self,
+        exchange: Exchange,
+        socket: WebSocket,
+        model: ServedModel,
+        accounting: Accounting,
+        tracer: Tracer | None,
     ) -> None:
+        exchange.model = model.name
         self._spans = LinkSpans(tracer, exchange) if tracer else None
         self._exchange = exchange
+        self._accounting = accounting
         self._model = model
         self._runtime = model.runtime
         self._owner = exchange.owner
@@ -119,7 +128,7 @@ class Link:
             for task in tasks:
                 task.cancel()
             for request_id in list(self._running):
-                self._end(request_id)
+                self._end(request_id, "disconnected")
             self._exchange.budget.give_back(self._owner, self._held_bytes)
             await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -193,7 +202,6 @@ class Link:
 
     def _pack(self) -> None:
         deltas, self._step = self._step, []
-        self._runtime.counters.completion_tokens += sum([len(delta.token_ids) for delta in deltas])
         version = self._model.pool.weight_version
         for start in range(0, len(deltas), _DELTAS_PER_MESSAGE):
             self._queue(Step(version, deltas[start : start + _DELTAS_PER_MESSAGE]))
@@ -243,8 +251,15 @@ class Link:
             budget.give_back(owner, size)
             raise
         dispatcher, submission = self._model.dispatcher, Submission(request, owner)
+        use = LinkedUse(
+            id=their_id,
+            account=(self._exchange.team.name, self._model.name),
+            adapter=request.adapter or "",
+            prompt_tokens=job.prompt_tokens,
+        )
+        self._runtime.counters.ledger.follow(use, use.account, use.progress)
         running = self._running[their_id] = _LinkedRequest(
-            submission, owner, size, partial(self._refuse, their_id)
+            submission, owner, size, partial(self._refuse, their_id), use
         )
 
         wants_experts = request.wants_experts
@@ -252,7 +267,9 @@ class Link:
         def listener(delta: Delta, now: float) -> None:
             if delta.routed_experts is not None:
                 delta = self._send_experts_ahead(their_id, delta, wants_experts)
-            if not running.output_tokens or delta.cached_tokens is not None:
+            if not use.output_tokens or delta.cached_tokens is not None:
+                if use.cached_tokens is None:
+                    use.cached_tokens = delta.cached_tokens
                 dispatcher.hear(submission, delta)
                 if spans:
                     spans.hear(their_id, delta, submission.ticket.engine)
@@ -260,7 +277,7 @@ class Link:
                     submission.origin = None
                     self._step.append(Delta(their_id, [], origin=origin))
                     self._has_step.set()
-            running.output_tokens += len(delta.token_ids)
+            use.output_tokens += len(delta.token_ids)
             delta.request_id = their_id
             if not self._step:
                 self._has_step.set()
@@ -272,7 +289,7 @@ class Link:
                     delta.failure = PAUSED
                 if spans:
                     spans.hear(their_id, delta, submission.ticket.engine)
-                self._end(their_id)
+                self._end(their_id, _outcome_of(delta.failure))
 
         wants_scores = request.sampling.prompt_logprobs is not None
         on_delta = self._with_prompt_scores(listener) if wants_scores else listener
@@ -348,14 +365,25 @@ class Link:
         delta = Delta(their_id, [], failure=failure)
         if self._spans:
             self._spans.hear(their_id, delta, None)
-        self._end(their_id)
+        self._end(their_id, _outcome_of(failure))
         self._step.append(delta)
         self._has_step.set()
 
-    def _end(self, their_id: str) -> None:
+    def _end(self, their_id: str, outcome: str = "cancelled") -> None:
         if running := self._running.pop(their_id, None):
-            self._model.dispatcher.end(running.submission, running.output_tokens)
+            use = running.use
+            use.has_reached_engine = running.submission.ticket.engine is not None
+            self._model.dispatcher.end(running.submission, use.output_tokens)
             self._runtime.admission.release(running.owner, 1)
             self._exchange.budget.give_back(running.owner, running.held_bytes)
+            self._accounting.account_linked(self._exchange, use, outcome)
         if self._spans:
-            self._spans.end(their_id, running.output_tokens if running else 0)
+            self._spans.end(their_id, running.use.output_tokens if running else 0)
+
+
+def _outcome_of(failure: Failure | None) -> str:
+    if failure is None:
+        return "ok"
+    if failure is PAUSED:
+        return "paused"
+    return "engine_refused" if failure.fault is Fault.REFUSED else "engine_failed"

@@ -44,6 +44,8 @@ class WireProtocol(Generic[Body, Decoded]):
     refusal_events: Callable[[Body, ApiError], bytes] = lambda body, error: b""
     """A whole stream to send in place of a chat's error status, for clients that need it so."""
     counting: Counting | None = None
+    user_of: Callable[[Body], str] = lambda body: ""
+    """The client's name for whoever it asks for, which goes in the request's log line."""
 
     # For the OpenAPI document.
     name: str

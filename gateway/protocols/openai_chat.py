@@ -16,7 +16,12 @@ from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import error_body
 from gateway.protocols.custom_tools import as_sent_back
 from gateway.protocols.openai_calls import CallWriter
-from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder, decode_shared_options
+from gateway.protocols.openai_common import (
+    REPLY_DESCRIPTION,
+    OpenAIEncoder,
+    decode_shared_options,
+    user_of,
+)
 from gateway.protocols.openai_messages import decode_chat
 from gateway.protocols.openai_tools import custom_tool_names, with_tool_choice
 from gateway.serving.chat_turn import ChatTurn
@@ -214,6 +219,7 @@ PROTOCOL = WireProtocol(
     request_schema=ChatRequest,
     decode=decode,
     error_shape=error_body,
+    user_of=user_of,
     name="create_chat_completion",
     tag="openai",
     description="Answer a chat, with tools, reasoning and structured output.",

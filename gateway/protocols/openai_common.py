@@ -30,6 +30,10 @@ def decode_shared_options(body: OpenAIRequest) -> GenerationOptions:
     return options
 
 
+def user_of(body: OpenAIRequest) -> str:
+    return body.user or body.safety_identifier or ""
+
+
 class OpenAIEncoder:
     """All of a reply but its choices, which the two subclasses make."""
 

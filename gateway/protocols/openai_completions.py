@@ -13,7 +13,12 @@ from gateway.errors import BadRequestError, EngineFailedError
 from gateway.generation.job import TokenInfos, Update
 from gateway.protocols.base import WireProtocol
 from gateway.protocols.common import error_body
-from gateway.protocols.openai_common import REPLY_DESCRIPTION, OpenAIEncoder, decode_shared_options
+from gateway.protocols.openai_common import (
+    REPLY_DESCRIPTION,
+    OpenAIEncoder,
+    decode_shared_options,
+    user_of,
+)
 from gateway.serving.completion import CompletionInput
 from gateway.serving.encoding import ReplyContext
 from schemas import openai
@@ -146,6 +151,7 @@ PROTOCOL = WireProtocol(
     request_schema=openai.CompletionRequest,
     decode=decode,
     error_shape=error_body,
+    user_of=user_of,
     name="create_completion",
     tag="openai",
     description="Continue one or more prompts, given as text or as token ids.",

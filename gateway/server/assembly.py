@@ -71,9 +71,7 @@ class Gateway:
         self.models = Models()
         self.keepers: dict[Pool, Keeper] = {}
         self.counters = Counters()
-        self.admission = Admission(
-            self.counters, settings.max_streams, settings.max_streams_per_key
-        )
+        self.admission = Admission(settings.max_streams, settings.max_streams_per_key)
         self.budget = Budget(settings.max_buffered_bytes)
         self._store_limits = StoreLimits(settings.conversation_bytes, settings.conversation_timeout)
         self.conversations = Conversations(
@@ -81,10 +79,16 @@ class Gateway:
             self._store_limits,
             settings.conversation_namespace,
         )
-        stored_replies = self.conversations.replies.outcomes
-        self.metrics = Metrics(self.counters, self.admission, self.models, stored_replies)
         self.request_log = RequestLog()
-        self.accounting = Accounting(self.metrics, self.request_log)
+        self.metrics = Metrics(
+            self.counters,
+            self.admission,
+            self.models,
+            stored_replies=self.conversations.replies.outcomes,
+            request_log=self.request_log,
+            keyring=self.keyring,
+        )
+        self.accounting = Accounting(self.counters.ledger, self.metrics, self.request_log)
         self.clients = Clients(
             HttpLimits(
                 max_body_bytes=settings.max_body_bytes,
@@ -128,7 +132,7 @@ class Gateway:
             controls.make_router(models),
             operations.make_router(models, self.admission, self.metrics),
             pages.make_router(),
-            link.make_router(models, self.clients, self._tracer),
+            link.make_router(models, self.clients, self.accounting, self._tracer),
         ]
         rules = AccessRules(
             keyring=self.keyring,
@@ -215,12 +219,14 @@ class Gateway:
         settings = self._settings
         if name := settings.served_model_name:
             info.names = list(dict.fromkeys([name, *info.names]))
+        latencies = self.counters.latencies[info.names[0]]
         runtime = Runtime(
             tokenizer=tokenizer,
             pool=pool,
-            dispatcher=Dispatcher(pool, self.counters.holds),
+            dispatcher=Dispatcher(pool, latencies.holds),
             admission=self.admission,
             counters=self.counters,
+            latencies=latencies,
             max_moves=settings.max_moves,
             stall_timeout=settings.stall_timeout,
         )

@@ -12,10 +12,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 def to_json(value: Any) -> bytes:
-    """Raw UTF-8, but for three characters at which some clients split lines."""
     data = _encode(value)
-    if data.isascii():
-        return data
+    return data if data.isascii() else on_one_line(data)
+
+
+def on_one_line(data: bytes) -> bytes:
+    """Escapes the three characters of raw UTF-8 at which some readers of JSON split lines."""
     return (
         data.replace(b"\xc2\x85", b"\\u0085")
         .replace(b"\xe2\x80\xa8", b"\\u2028")

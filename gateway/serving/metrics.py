@@ -4,17 +4,37 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from gateway.generation.admission import Admission
-from gateway.generation.counters import BOUNDS, Counters, Histogram
-from gateway.serving.models import Models
+from gateway.generation.counters import BOUNDS, Counters
+from gateway.generation.ledger import Totals
+from gateway.keys.keyring import Keyring
+from gateway.serving.models import Models, ServedModel
+from gateway.serving.request_log import RequestLog
+from gateway.team import ANYONE, Team
 
+_BY_MODEL = ("model",)
+_BY_ENGINE = ("model", "engine")
+
+# Each of these has a metric's name, the field that it shows, and its description.
+_LATENCIES = (
+    ("time_to_first_token_seconds", "first_token", "From a request's arrival to its first id."),
+    ("token_gap_seconds", "token_gap", "Between a stream's steps."),
+    ("hold_seconds", "holds", "Holds that have ended."),
+)
+_USAGE = (
+    ("billed_requests", "requests", "Requests that have ended, and whose tokens were counted."),
+    ("prompt_tokens", "prompt_tokens", "Prompt ids, the cached ones included."),
+    ("cached_tokens", "cached_tokens", "Prompt ids that an engine did not have to compute."),
+    ("completion_tokens", "completion_tokens", "Sampled ids."),
+)
 _SCHEDULER = {
     "running": "Requests that the engine's scheduler is running.",
     "waiting": "Requests in the engine's queue.",
@@ -30,14 +50,23 @@ class Metrics(Collector):
     """Shows the counters, and the state of the streams and engines, to Prometheus."""
 
     def __init__(
-        self, counters: Counters, admission: Admission, models: Models, stored_replies: Counter[str]
+        self,
+        counters: Counters,
+        admission: Admission,
+        models: Models,
+        *,
+        stored_replies: Counter[str],
+        request_log: RequestLog,
+        keyring: Keyring,
     ) -> None:
-        self.requests: Counter[tuple[str, str]] = Counter()
-        """By route and outcome."""
+        self.requests: Counter[tuple[str, str, str, str]] = Counter()
+        """By route, outcome, team and model."""
         self._counters = counters
         self._admission = admission
         self._models = models
         self._stored_replies = stored_replies
+        self._request_log = request_log
+        self._keyring = keyring
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -46,98 +75,111 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        counters = self._counters
-        yield _histogram(
-            "tokenwire_time_to_first_token_seconds",
-            "From a request's arrival to its first id.",
-            counters.first_token,
-        )
-        yield _histogram(
-            "tokenwire_token_gap_seconds", "Between a stream's steps.", counters.token_gap
-        )
-        yield CounterMetricFamily("tokenwire_prompt_tokens", "Prompt ids.", counters.prompt_tokens)
-        yield CounterMetricFamily(
-            "tokenwire_completion_tokens", "Sampled ids.", counters.completion_tokens
-        )
+        yield from self._latencies()
+        yield from self._usage()
         yield GaugeMetricFamily("tokenwire_streams", "Choices in flight.", self._admission.streams)
         yield GaugeMetricFamily("tokenwire_tasks", "asyncio tasks.", len(asyncio.all_tasks()))
-
-        requests = CounterMetricFamily(
-            "tokenwire_requests", "Requests that have ended.", labels=("route", "outcome")
+        labels = "route", "outcome", "team", "model"
+        yield _counter("requests", "Requests that have ended.", labels, self.requests)
+        yield _by_result(
+            "failovers", "What became of streams whose engine failed.", self._counters.failovers
         )
-        for labels, count in self.requests.items():
-            requests.add_metric(labels, count)
-        yield requests
-        failovers = CounterMetricFamily(
-            "tokenwire_failovers", "What became of streams whose engine failed.", labels=("result",)
-        )
-        for result, count in counters.failovers.items():
-            failovers.add_metric((result,), count)
-        yield failovers
-        stored = CounterMetricFamily(
-            "tokenwire_stored_replies", "What became of replies to store.", labels=("result",)
-        )
-        for result, count in self._stored_replies.items():
-            stored.add_metric((result,), count)
-        yield stored
+        yield _by_result("stored_replies", "What became of replies to store.", self._stored_replies)
+        description = "Lines of the request log that were lost."
+        yield _counter("log_lines_dropped", description, (), {(): self._request_log.dropped})
+        are_ok = {(option,): file.is_ok for option, file in self._keyring.files.items()}
+        description = "1 while the file on disk is the one in force."
+        yield _gauge("key_file_ok", description, ("option",), are_ok)
         yield from self._scheduling()
         yield from self._engines()
         yield from self._caches()
 
+    def _latencies(self) -> Iterator[Metric]:
+        bounds = (*map(str, BOUNDS), "+Inf")
+        for name, field, description in _LATENCIES:
+            metric = HistogramMetricFamily(f"tokenwire_{name}", description, labels=_BY_MODEL)
+            for model, latencies in self._counters.latencies.items():
+                seconds = getattr(latencies, field)
+                buckets = list(zip(bounds, accumulate(seconds.counts), strict=True))
+                metric.add_metric((model,), buckets, seconds.total)
+            yield metric
+
+    def _usage(self) -> Iterator[Metric]:
+        """An account shows as 0 before its first use, or `increase()` would miss that use."""
+        accounts, unused = self._counters.ledger.read(), Totals()
+        for team in self._keyring.teams.values() if self._keyring.is_required else [ANYONE]:
+            for model in self._models:
+                if _may_use(team, model):
+                    accounts.setdefault((team.name, model.name), unused)
+        for name, field, description in _USAGE:
+            counts = {account: getattr(totals, field) for account, totals in accounts.items()}
+            yield _counter(name, description, ("team", "model"), counts)
+
     def _scheduling(self) -> Iterator[Metric]:
-        figures = [model.dispatcher.figures() for model in self._models]
-        held = sum(each.held for each in figures)
-        yield GaugeMetricFamily("tokenwire_held_requests", "Choices that are held now.", held)
-        waiting = sum(len(model.dispatcher.waiting) for model in self._models)
+        figures = {(model.name,): model.dispatcher.figures() for model in self._models}
+        held = {key: each.held for key, each in figures.items()}
+        yield _gauge("held_requests", "Choices that are held now.", _BY_MODEL, held)
+        waiting = {(model.name,): len(model.dispatcher.waiting) for model in self._models}
         description = "Choices that wait for an engine to resume or to join."
-        yield GaugeMetricFamily("tokenwire_paused_requests", description, waiting)
-        yield _histogram("tokenwire_hold_seconds", "Holds that have ended.", self._counters.holds)
-        if ratios := [each.working_set / each.capacity for each in figures if each.capacity]:
+        yield _gauge("paused_requests", description, _BY_MODEL, waiting)
+        if ratios := {key: f.working_set / f.capacity for key, f in figures.items() if f.capacity}:
             description = "Tokens that the traffic needs cached, over those that the engines hold."
-            yield GaugeMetricFamily("tokenwire_working_set_ratio", description, max(ratios))
+            yield _gauge("working_set_ratio", description, _BY_MODEL, ratios)
 
     def _caches(self) -> Iterator[Metric]:
         reports = {
-            engine.name: report
+            (model.name, engine.name): report
             for model in self._models
             for engine in model.pool.ready
             if (report := engine.cache_report())
         }
-        for key, description in _REPORTED.items():
-            counts = {name: getattr(report, key) for name, report in reports.items()}
-            yield _by_engine(key, description, counts, CounterMetricFamily)
-        sizes = {name: report.capacity for name, report in reports.items() if report.capacity}
-        yield _by_engine("cache_capacity_tokens", "Tokens that its KV cache holds.", sizes)
+        for field, description in _REPORTED.items():
+            counts = {key: getattr(report, field) for key, report in reports.items()}
+            yield _counter(f"engine_{field}", description, _BY_ENGINE, counts)
+        sizes = {key: report.capacity for key, report in reports.items() if report.capacity}
+        description = "Tokens that its KV cache holds."
+        yield _gauge("engine_cache_capacity_tokens", description, _BY_ENGINE, sizes)
 
     def _engines(self) -> Iterator[Metric]:
-        loads: Counter[str] = Counter()
-        engines = [engine for model in self._models for engine in model.pool.ready]
+        loads: Counter[tuple[str, str]] = Counter()
+        ready = {(m.name, engine.name): engine for m in self._models for engine in m.pool.ready}
         for model in self._models:
-            loads.update(dict.fromkeys(model.pool.expected, 0))
+            loads.update({(model.name, name): 0 for name in model.pool.expected})
             for engine in (*model.pool.ready, *model.pool.leaving):
-                loads[engine.name] += engine.load
-        ready = {engine.name for engine in engines}
-        yield _by_engine("up", "1 if it takes work.", {name: name in ready for name in loads})
-        paused = {engine.name: engine.paused for engine in engines}
-        yield _by_engine("paused", "1 if it is paused or asleep.", paused)
-        yield _by_engine("streams", "This gateway's streams on it.", dict(loads))
-        for key, description in _SCHEDULER.items():
-            values = {engine.name: stats[key] for engine in engines if (stats := engine.stats())}
-            yield _by_engine(key, description, values)
+                loads[model.name, engine.name] += engine.load
+        are_up = {key: key in ready for key in loads}
+        yield _gauge("engine_up", "1 if it takes work.", _BY_ENGINE, are_up)
+        paused = {key: engine.paused for key, engine in ready.items()}
+        yield _gauge("engine_paused", "1 if it is paused or asleep.", _BY_ENGINE, paused)
+        yield _gauge("engine_streams", "This gateway's streams on it.", _BY_ENGINE, loads)
+        for field, description in _SCHEDULER.items():
+            values = {key: stats[field] for key, e in ready.items() if (stats := e.stats())}
+            yield _gauge(f"engine_{field}", description, _BY_ENGINE, values)
 
 
-def _histogram(name: str, description: str, seconds: Histogram) -> Metric:
-    buckets = zip((*map(str, BOUNDS), "+Inf"), accumulate(seconds.counts), strict=True)
-    return HistogramMetricFamily(name, description, buckets=list(buckets), sum_value=seconds.total)
+def _may_use(team: Team, model: ServedModel) -> bool:
+    names = *model.info.names, *model.pool.adapters
+    return team.models is None or not team.models.isdisjoint(names)
 
 
-def _by_engine(
-    key: str,
-    description: str,
-    values: Mapping[str, float],
-    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+def _by_result(name: str, description: str, counts: Mapping[str, int]) -> Metric:
+    return _counter(name, description, ("result",), {(key,): n for key, n in counts.items()})
+
+
+def _counter(
+    name: str, description: str, labels: Sequence[str], values: Mapping[Any, float]
 ) -> Metric:
-    metric = kind(f"tokenwire_engine_{key}", description, labels=("engine",))
-    for name, value in values.items():
-        metric.add_metric((name,), value)
+    return _filled(CounterMetricFamily(f"tokenwire_{name}", description, labels=labels), values)
+
+
+def _gauge(
+    name: str, description: str, labels: Sequence[str], values: Mapping[Any, float]
+) -> Metric:
+    return _filled(GaugeMetricFamily(f"tokenwire_{name}", description, labels=labels), values)
+
+
+def _filled(metric: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
+    """Each key of `values` is a tuple of the labels' values."""
+    for key, value in values.items():
+        metric.add_metric(key, value)
     return metric

@@ -14,6 +14,8 @@ from typing import Any
 
 import msgspec
 
+from gateway.serving.json_text import on_one_line
+
 _INTERVAL = 0.1
 _MAX_WAITING = 20_000
 
@@ -32,16 +34,27 @@ def reserve_standard_output() -> None:
 
 
 class RequestLog:
-    """Queues log lines for the thread that writes them, and drops the oldest if too many wait."""
+    """Queues log lines for the thread that writes them, and drops new ones while too many wait."""
 
     def __init__(self) -> None:
-        self._lines: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING)
+        self._lines: deque[dict[str, Any]] = deque()
+        self._crowded_out = 0
+        self._unwritten = 0
+        """Only the thread adds to this."""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="request-log", daemon=True)
         self._thread.start()
 
+    @property
+    def dropped(self) -> int:
+        """How many lines are lost."""
+        return self._crowded_out + self._unwritten
+
     def add(self, line: dict[str, Any]) -> None:
-        self._lines.append(line)
+        if len(self._lines) < _MAX_WAITING:
+            self._lines.append(line)
+        else:
+            self._crowded_out += 1
 
     def close(self) -> None:
         self._closing.set()
@@ -52,7 +65,8 @@ class RequestLog:
         is_last = False
         while not is_last:
             is_last = self._closing.wait(_INTERVAL)
-            data = encode([self._lines.popleft() for _ in range(len(self._lines))])
+            data = on_one_line(encode([self._lines.popleft() for _ in range(len(self._lines))]))
             with contextlib.suppress(OSError):
                 while data:
                     data = data[os.write(_descriptor, data) :]
+            self._unwritten += data.count(b"\n")

@@ -172,7 +172,7 @@ def test_alerts_and_dashboard(new_engine, new_gateway, tmp_path):
 
     gateway = new_gateway([new_engine(cache=PrefixCache(1024))])
     generate(gateway, prompt="a", max_tokens=2)
-    eventually(lambda: "\ntokenwire_working_set_ratio " in gateway.http.get("/metrics").text)
+    eventually(lambda: "\ntokenwire_working_set_ratio{" in gateway.http.get("/metrics").text)
     exposed = gateway.http.get("/metrics").text
     run("promtool", "check", "metrics", stdin=exposed)
     used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules)))

@@ -42,6 +42,7 @@ def make_router(
         async def complete(request: Request, body: Any) -> None:
             exchange, completion = Exchange.of(request), protocol.decode(body)
             assert isinstance(completion, CompletionInput)
+            exchange.user = protocol.user_of(body)
             if span := exchange.span:
                 span.note_request(completion.options.model, is_streamed=completion.stream)
             model = await models.find(completion.options.model, exchange)
@@ -66,6 +67,7 @@ def make_router(
     def add_chat(protocol: WireProtocol[Any, ChatTurn]) -> None:
         async def chat(request: Request, body: Any) -> None:
             exchange = Exchange.of(request)
+            exchange.user = protocol.user_of(body)
             with exchange.holding() as hold:
                 try:
                     turn, model, chain = await recalled(protocol.decode(body), exchange, hold)

@@ -11,6 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
 from gateway.engines.base import Sampling
 from gateway.engines.link_messages import PATH, VERSION, Hello
+from gateway.http.accounting import Accounting
 from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
 from gateway.http.link import Link
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.02
 
 
-def make_router(models: Models, clients: Clients, tracer: Tracer | None) -> APIRouter:
+def make_router(
+    models: Models, clients: Clients, accounting: Accounting, tracer: Tracer | None
+) -> APIRouter:
     router = APIRouter()
 
     @router.websocket(PATH)
@@ -43,7 +46,7 @@ def make_router(models: Models, clients: Clients, tracer: Tracer | None) -> APIR
             with contextlib.suppress(RuntimeError, WebSocketDisconnect):
                 await socket.send_bytes(msgspec.msgpack.encode(hello))
                 if socket.query_params.get("version") == str(VERSION):
-                    await Link(exchange, socket, model, tracer).run()
+                    await Link(exchange, socket, model, accounting, tracer).run()
                 else:
                     exchange.outcome = "wrong_version"
                 is_draining = model.runtime.admission.draining

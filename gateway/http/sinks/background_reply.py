@@ -56,7 +56,10 @@ class BackgroundReply(KeptStream):
         self._generation.end(error)
 
     def usage(self) -> Usage:
-        return self._generation.usage() | self._answer.more_usage()
+        return self._generation.billable(self._generation.usage() | self._answer.more_usage())
+
+    def mark_streaming(self) -> None:
+        self._generation.mark_streaming()
 
     async def catch_up(self, seconds: float) -> bool:
         """Wait at most so long for news, and keep what waits. False once generating is over."""

@@ -51,7 +51,7 @@ class ConnectedReply:
                 await self._respond()
             finally:
                 self._abort()
-                self._exchange.usage = self._usage()
+                self._exchange.usage = generation.billable(self._usage())
                 self._exchange.held_seconds = generation.held_seconds
                 generation.dispose()
 

@@ -47,6 +47,7 @@ class ResumableReply(KeptStream):
         except BaseException:
             self.discard(disconnected())
             raise
+        self._generation.mark_streaming()
         self.may_expire = True
         exchange.outlives_reply = not self.has_ended
 
@@ -62,7 +63,8 @@ class ResumableReply(KeptStream):
         usage = self._generation.usage()
         assert self._request is not None
         request, self._request = self._request, None
-        request.usage, request.held_seconds = usage, self._generation.held_seconds
+        request.usage = self._generation.billable(usage)
+        request.held_seconds = self._generation.held_seconds
         if request.outlives_reply:
             request.outcome = error.code if error else "ok"
             request.release()

@@ -92,6 +92,7 @@ class StreamedReply(ConnectedReply):
     async def _respond(self) -> None:
         exchange = self._exchange
         await self._gate.wait()
+        self._generation.mark_streaming()
         await start_stream(exchange, self._answer.headers)
         early, self._early = self._early or [], None
         await self._write(map(self._event, early))
@@ -114,7 +115,8 @@ class StreamedReply(ConnectedReply):
                 await self._write(self._last_events)
         if error:
             exchange.outcome = error.code
-        await self._write([self._encoder.ending(self._usage(), error)])
+        usage = self._generation.billable(self._usage()) if error else self._usage()
+        await self._write([self._encoder.ending(usage, error)])
         await exchange.end(self._take_unwritten())  # A short reply goes in this one write.
 
     def _event(self, update: Update) -> bytes:

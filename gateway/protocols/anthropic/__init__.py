@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gateway.protocols.anthropic.decoding import decode
+from gateway.protocols.anthropic.decoding import decode, user_of
 from gateway.protocols.anthropic.errors import error_shape
 from gateway.protocols.base import Counting, WireProtocol
 from schemas.anthropic import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
@@ -14,6 +14,7 @@ PROTOCOL = WireProtocol(
     request_schema=MessagesRequest,
     decode=decode,
     error_shape=error_shape,
+    user_of=user_of,
     counting=Counting(
         path="/v1/messages/count_tokens",
         request_schema=CountTokensRequest,

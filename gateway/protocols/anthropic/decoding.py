@@ -30,6 +30,11 @@ def decode(body: CountTokensRequest) -> Recall[ChatTurn]:
     return Recall(previous=previous_id(body), can_be_resent=True, then=partial(_turn, body))
 
 
+def user_of(body: MessagesRequest) -> str:
+    user = body.metadata.get("user_id") if isinstance(body.metadata, dict) else None
+    return user if isinstance(user, str) else ""
+
+
 def _turn(body: CountTokensRequest, recalled: Recalled) -> ChatTurn:
     old_setup, earlier = earlier_turns(body, recalled)
     setup = with_tools(old_setup, body)

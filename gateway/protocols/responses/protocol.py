@@ -7,6 +7,7 @@ On the way out, `encoder.py` makes `output.py`'s items, inside `envelope.py`'s r
 from __future__ import annotations
 
 from gateway.protocols.base import Counting, WireProtocol
+from gateway.protocols.openai_common import user_of
 from gateway.protocols.responses.errors import error_shape
 from gateway.protocols.responses.events import overflow_events
 from gateway.protocols.responses.request import decode
@@ -18,6 +19,7 @@ PROTOCOL = WireProtocol(
     request_schema=ResponsesRequest,
     decode=decode,
     error_shape=error_shape,
+    user_of=user_of,
     refusal_events=overflow_events,
     counting=Counting(
         path="/v1/responses/input_tokens",

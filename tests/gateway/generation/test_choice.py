@@ -48,8 +48,9 @@ def test_logprobs_that_the_engine_leaves_out_are_an_error(gateway, engine):
 
 
 def test_every_id_is_counted_once(gateway, engine):
-    counters = gateway.parts.counters
-    prompt, completion = counters.prompt_tokens, counters.completion_tokens
+    before = gateway.parts.counters.ledger.read()["", "toy"]
     engine.script = [*[7] * 9, [7, 7], *[7] * 9]
     generate(gateway, prompt=[5, 6], n=2, max_tokens=20)
-    assert (counters.prompt_tokens - prompt, counters.completion_tokens - completion) == (2, 40)
+    after = gateway.parts.counters.ledger.read()["", "toy"]
+    assert after.prompt_tokens - before.prompt_tokens == 2
+    assert after.completion_tokens - before.completion_tokens == 40

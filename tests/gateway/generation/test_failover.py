@@ -153,9 +153,9 @@ def test_a_replay_that_stalls_is_tried_elsewhere(fleet):
 
 def test_gaps_are_measured_after_a_replay(fleet):
     fleet.take_turns(breaks_after(2), lambda request: paced(chained(request), 1))
-    before = fleet.gateway.parts.counters.token_gap.total
+    before = fleet.gateway.parts.counters.latencies["toy"].token_gap.total
     fleet.generate_slowly(21, max_tokens=20, seed=1)
-    assert fleet.gateway.parts.counters.token_gap.total - before > 17
+    assert fleet.gateway.parts.counters.latencies["toy"].token_gap.total - before > 17
 
 
 def test_idle_time_is_not_silence(gateway, engine, monkeypatch):

@@ -49,8 +49,8 @@ def test_a_request_waits_for_the_first_engine_to_resume(new_gateway, settings):
     assert reply.body.startswith(b":")
     assert gateway.http.get("/health").status_code == 200
     metrics = gateway.http.get("/metrics").text
-    assert 'tokenwire_engine_paused{engine="engine-1"} 1.0' in metrics
-    assert "tokenwire_paused_requests 1.0" in metrics
+    assert 'tokenwire_engine_paused{engine="engine-1",model="toy"} 1.0' in metrics
+    assert 'tokenwire_paused_requests{model="toy"} 1.0' in metrics
     resume(gateway, second)
     assert (reply.is_done, streamed(reply).ids, first.requests) == (True, OUTPUT, [])
 

@@ -68,11 +68,11 @@ def hold(gateway, path, body):
 
 def metrics(gateway):
     families = text_string_to_metric_families(gateway.call(gateway.parts.metrics.render).decode())
-    return {
-        " ".join([sample.name.removeprefix("tokenwire_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
-    }
+    values = {}
+    for sample in (sample for family in families for sample in family.samples):
+        labels = [value for name, value in sample.labels.items() if name != "model"]
+        values[" ".join([sample.name.removeprefix("tokenwire_"), *labels])] = sample.value
+    return values
 
 
 @pytest.mark.parametrize("more", [{}, {"priority": 1}], ids=["checked", "for the engine to check"])

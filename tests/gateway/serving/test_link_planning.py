@@ -93,7 +93,8 @@ def test_a_request_that_finds_no_engine_is_not_counted(new_gateway):
     link = gateway.open_websocket(PATH, f"version={VERSION}")
     gateway.engines.clear()
     (delta,) = send(link, EngineRequest(id="a", prompt=[5], sampling=Sampling(max_tokens=1)))
-    assert (delta.failure.fault, gateway.parts.counters.prompt_tokens) == (Fault.UNAVAILABLE, 0)
+    assert delta.failure.fault is Fault.UNAVAILABLE
+    assert not gateway.parts.counters.ledger.read()
 
 
 def test_leaving_before_the_link_is_accepted_is_no_error(gateway, monkeypatch, caplog):
