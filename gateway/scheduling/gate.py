@@ -146,14 +146,12 @@ class Gate:
         """The tokens that it would add to the working set."""
         return ticket.length - match.in_working_set + self._output_of(ticket)
 
-    def room_for(self, owner: str, owners: int) -> float:
-        """The tokens that one of so many owners may add to the working set.
+    def room_for(self, owner: str, shares: float) -> float:
+        """The tokens that an owner may add to a working set of so many shares like its own.
 
-        It may take its equal share, even if that evicts those who have more.
+        It may take its share, even if that evicts those who have more.
         """
-        if not self.is_holding:
-            return math.inf
-        return max(self.room, self._limit / owners - self.cache.by_owner[owner])
+        return max(self.room, self._limit / shares - self.cache.by_owner[owner])
 
     def start(self, ticket: Ticket, match: Match, now: float) -> Stay:
         """No request may have started or ended here since `match` was made."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -43,7 +43,15 @@ class Figures(NamedTuple):
 class Scheduler:
     """Routes and holds one pool's requests. It calls nothing back, and the time is passed in."""
 
-    def __init__(self, max_hold: float = 0.0, *, follows_prefixes: bool = True) -> None:
+    def __init__(
+        self,
+        max_hold: float = 0.0,
+        *,
+        follows_prefixes: bool = True,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """`weights` has the owners whose weight is not 1. It may change at any time."""
+        self._weights = {} if weights is None else weights
         self._max_hold = max_hold
         self._follows_prefixes = follows_prefixes
         self._turn = 0
@@ -165,9 +173,18 @@ class Scheduler:
         return gate
 
     def _room_for(self, owner: str, gate: Gate) -> float:
-        lines, by_owner = self._queue.lines, gate.cache.by_owner
-        owners = max(len(lines) + (owner not in lines), len(by_owner) + (owner not in by_owner))
-        return gate.room_for(owner, owners)
+        if not gate.is_holding:
+            return math.inf
+        weight = self._weights.get(owner, 1)
+        total = max(
+            self._weight_of(owners) + (0 if owner in owners else weight)
+            for owners in (self._queue.lines, gate.cache.by_owner)
+        )
+        return gate.room_for(owner, total / weight)
+
+    def _weight_of(self, owners: Mapping[str, object]) -> float:
+        weights = self._weights
+        return len(owners) + math.fsum(weights[each] - 1 for each in weights.keys() & owners.keys())
 
     def _fitting(
         self, ticket: Ticket, options: list[Option], *, takes_slack: bool
@@ -183,13 +200,17 @@ class Scheduler:
     def _next_to_go(
         self, engines: Sequence[Engine], now: float
     ) -> tuple[Ticket, Option | None] | None:
-        """Owners with the least in the caches choose first. A small prompt may pass a large one."""
+        """Owners with the least cached for their weight choose first.
+
+        A small prompt may pass a large one.
+        """
         gates = {engine: self._bring_up_to_date(engine, now) for engine in engines}
         with_slack = {engine for engine, gate in gates.items() if gate.has_slack}
 
-        def rank(line: list[Ticket]) -> tuple[int, float]:
-            usage = sum(gate.cache.by_owner[line[0].owner] for gate in gates.values())
-            return usage, line[0].arrived
+        def rank(line: list[Ticket]) -> tuple[float, float]:
+            owner = line[0].owner
+            usage = sum(gate.cache.by_owner[owner] for gate in gates.values())
+            return usage / self._weights.get(owner, 1), line[0].arrived
 
         ranked = islice(self._queue.lines.values(), _OWNERS_RANKED)
         lines = heapq.nsmallest(_OWNERS_TRIED, ranked, key=rank)
