@@ -69,11 +69,13 @@ class Branch(BaseModel, extra="forbid", use_attribute_docstrings=True):
 
 
 class ConversationName(BaseModel, extra="forbid", use_attribute_docstrings=True):
-    """Two API keys may use one id, so only both fields name a conversation."""
+    """Two teams may use one id, so only `id` and `owner` together name a conversation."""
 
     id: str
     owner: str
-    """A digest of the API key that made it. Empty if the server has no keys."""
+    """A digest that stands for its team. Empty if the server has no keys."""
+    team: str | None
+    """That team's name. Null if the server has no such team now."""
 
 
 class Conversation(ConversationName):
@@ -112,6 +114,7 @@ class ExportQuery(BaseModel, extra="forbid"):
     """The query of one conversation's routes."""
 
     owner: Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")] | None = None
+    team: Annotated[str, Field(max_length=256)] | None = None
     mask_shared: bool = False
 
 
@@ -119,6 +122,7 @@ class ListQuery(BaseModel, extra="forbid"):
     """The query of `GET /conversations`."""
 
     prefix: Annotated[str, Field(max_length=256)] = ""
+    team: Annotated[str, Field(max_length=256)] | None = None
     kind: Literal["conversations", "replies"] = "conversations"
     after: Annotated[str, Field(max_length=2048)] = ""
     limit: Annotated[int, Field(ge=1, le=MAX_PAGE)] | None = None

@@ -32,7 +32,7 @@ from gateway.threads import ON_LOOP_BYTES, run_sized
 class Conversation:
     """One conversation, as one request sees it.
 
-    It belongs to one API key, and to one model, as its ids mean nothing to another.
+    It belongs to one team, and to one model, as its ids mean nothing to another.
     """
 
     def __init__(
@@ -128,8 +128,15 @@ class Conversation:
                     raise not_found()
 
     async def _find(self) -> str:
-        namespace = await self.conversations.store.namespaces.of(self._model)
+        store, caller = self.conversations.store, self.caller
+        namespace = await store.namespaces.of(self._model)
+        await self.conversations.joining.wait(self.owner)
         self.name = name_of(self.owner, namespace, self.id)
+        if caller.team.keys and self.owner == caller.owner:
+            # Two keys may have had one id before they joined. The second keeps its own.
+            former = name_of(caller.key_digest, namespace, self.id)
+            if await store.pass_on(former, self.owner):
+                self.name = former
         return namespace
 
     async def _open(

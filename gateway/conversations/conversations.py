@@ -15,6 +15,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from time import monotonic
 
 from gateway.caller import Hold
+from gateway.conversations.joining import Joining
 from gateway.conversations.memory_store import MemoryStore
 from gateway.conversations.open_turn import OpenTurn
 from gateway.conversations.replies import Replies
@@ -41,6 +42,7 @@ class Conversations:
         reply_outcomes = Counter[str]()
         self.store = _make_store(address, limits, reply_outcomes, namespace)
         self.replies = Replies(self.store.replies, reply_outcomes)
+        self.joining = Joining(self.store)
         self._answering: Counter[tuple[str, str | None]] = Counter()
         """The turns that requests in this process are going on from."""
         self._withdrawing: dict[str, set[str]] = defaultdict(set)
@@ -117,6 +119,7 @@ class Conversations:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.joining.close()
         await self.store.close()
 
     def withdraw(self, name: str, request: str) -> None:

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from itertools import islice
 from time import monotonic
 
@@ -80,6 +88,16 @@ class _Account:
             if self.is_live(reply_id := reply.parent):
                 return
 
+    def absorb(self, others: Sequence[_Account]) -> None:
+        """Leaves them empty. The sort is stable, so no reply comes to be older than a later one."""
+        replies: dict[str, _Reply] = {**self.replies}
+        for other in others:
+            replies |= other.replies
+            self.cost += other.cost
+            self.children |= other.children
+            other.cost, other.replies, other.children = 0, OrderedDict(), {}
+        self.replies = OrderedDict(sorted(replies.items(), key=lambda item: item[1].used))
+
     def oldest(self) -> str:
         return next(iter(self.replies))
 
@@ -94,6 +112,7 @@ class MemoryReplies:
         self._lifetime = lifetime
         self._outcomes = outcomes
         self._accounts = defaultdict[str, _Account](_Account)
+        self._heirs: dict[str, str] = {}
 
     async def put(self, owner: str, reply_id: str, parent: str, fields: Fields) -> bool:
         room = await self._room()
@@ -121,7 +140,7 @@ class MemoryReplies:
     async def read(
         self, owner: str, reply_ids: Sequence[str], names: Sequence[str], hold: Hold
     ) -> list[Fields]:
-        replies = self._accounts[owner].replies
+        replies = self._accounts[self._heirs.get(owner, owner)].replies
         found: list[Fields] = []
         for reply_id in reply_ids:
             await take_turn()
@@ -131,7 +150,7 @@ class MemoryReplies:
         return found
 
     async def after(self, owner: str, reply_id: str, most: int) -> list[str]:
-        children, found = self._accounts[owner].children, [reply_id]
+        children, found = self._accounts[self._heirs.get(owner, owner)].children, [reply_id]
         for parent in found:  # It grows meanwhile.
             found += islice(children.get(parent, ()), most + 1 - len(found))
         return found[1:]
@@ -167,6 +186,18 @@ class MemoryReplies:
             account.drop(reply_id)
         return True
 
+    def hand_over(self, heirs: Mapping[str, str]) -> None:
+        """As `Store.hand_over`."""
+        self._heirs |= heirs
+        joining = defaultdict[str, list[_Account]](list)
+        for key in heirs.keys() & self._accounts.keys():
+            joining[heirs[key]].append(self._accounts.pop(key))
+        for heir, accounts in joining.items():
+            self._accounts[heir].absorb(accounts)
+
+    def stand_alone(self, key: str) -> None:
+        self._heirs.pop(key, None)
+
     async def trim(self) -> None:
         """Evict until the replies fit their room."""
         accounts, room = self._accounts.values(), max(await self._room(), 0)
@@ -183,4 +214,4 @@ class MemoryReplies:
             while account.replies and account.replies[account.oldest()].used <= expired:
                 account.drop(account.oldest())
                 await take_turn()
-        return self._accounts[owner]
+        return self._accounts[self._heirs.get(owner, owner)]

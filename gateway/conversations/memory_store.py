@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from time import monotonic
 
 import msgspec
@@ -25,6 +25,7 @@ from gateway.conversations.stores import (
     share_full,
     start_of,
     store_full,
+    with_owner,
 )
 from gateway.pacing import take_turn
 
@@ -54,6 +55,7 @@ class MemoryStore:
         self._cost_by_owner: Counter[str] = Counter()
         self._lists: OrderedDict[str, _RecordList] = OrderedDict()
         """Least recently used first."""
+        self._heirs: dict[str, str] = {}
 
     async def read(self, name: str, hold: Hold) -> Sequence[bytes]:
         stored = await self._use(name)
@@ -68,7 +70,7 @@ class MemoryStore:
     async def read_ids(
         self, name: str, places: Sequence[int], seen: Seen, hold: Hold
     ) -> Sequence[bytes]:
-        stored = await self._find(name)
+        _, stored = await self._find(name)
         if not stored.still_has(seen):
             raise gone()
         records = [stored.records[place] for place in places]
@@ -88,7 +90,7 @@ class MemoryStore:
         self._check_cost(name, 0, ROOM_FOR_NEW)
 
     async def append(self, name: str, records: list[bytes], seen: Seen, *, extends: bool) -> None:
-        stored = await self._find(name)
+        name, stored = await self._find(name)
         count, size = len(stored.records), sum(map(len, records))
         if extends and not stored.still_has(seen):
             raise gone()
@@ -98,12 +100,31 @@ class MemoryStore:
         await self.replies.trim()
 
     async def force(self, name: str, record: bytes) -> None:
-        self._add(name, await self._find(name), [record])
+        name, stored = await self._find(name)
+        self._add(name, stored, [record])
 
     async def delete(self, name: str) -> bool:
-        if exists := bool((await self._find(name)).records):
+        name, stored = await self._find(name)
+        if stored.records:
             self._drop(name)
-        return exists
+        return bool(stored.records)
+
+    async def hand_over(self, heirs: Mapping[str, str]) -> None:
+        self._heirs |= heirs
+        self.replies.hand_over(heirs)
+        for name in [*dict.keys(self._lists)]:
+            if owner_of(name) in heirs:
+                await self._find(name)
+            await take_turn()
+
+    async def pass_on(self, name: str, heir: str) -> bool:
+        await self._drop_expired()
+        return self._pass_on(name, heir) == name
+
+    def stand_alone(self, keys: Collection[str]) -> None:
+        for key in keys:
+            self._heirs.pop(key, None)
+            self.replies.stand_alone(key)
 
     async def close(self) -> None:
         self._lists.clear()
@@ -140,14 +161,27 @@ class MemoryStore:
         self._charge(name, -self._lists.pop(name).cost)
 
     async def _use(self, name: str) -> _RecordList:
-        stored = await self._find(name)
+        name, stored = await self._find(name)
         if stored.records:
             self._touch(name, stored)
         return stored
 
-    async def _find(self, name: str) -> _RecordList:
+    async def _find(self, name: str) -> tuple[str, _RecordList]:
+        """Also gives the name that the list has now."""
         await self._drop_expired()
-        return self._lists.get(name) or _RecordList()
+        if heir := self._heirs.get(owner_of(name)):
+            name = self._pass_on(name, heir)
+        return name, self._lists.get(name) or _RecordList()
+
+    def _pass_on(self, name: str, heir: str) -> str:
+        new_name = with_owner(name, heir)
+        if stored := self._lists.get(name):
+            if new_name in self._lists:
+                return name
+            self._drop(name)
+            self._charge(new_name, stored.cost)
+            self._touch(new_name, stored)
+        return new_name
 
     async def _drop_expired(self) -> None:
         """After a quiet hour that may be the whole store."""

@@ -1,8 +1,8 @@
 -- What RedisReplies asks of Redis. `reply_stores.py` has the rules.
 --
 -- KEYS are a hash of what each owner's replies cost, and a counter that orders uses.
--- ARGV is an operation, the prefix of all keys, the lifetime in seconds, an owner, and the
--- operation's own arguments. After the prefix, an owner has these keys:
+-- ARGV is an operation, the prefix of all keys, the lifetime in seconds, an owner, `alone_for` of
+-- `redis_heirs.lua`, and the operation's own arguments. After the prefix, an owner has these keys:
 --
 --   reply:OWNER:ID        a hash of one reply's fields
 --   reply-index:OWNER     a hash from each id to "COST PARENT", which outlasts an expired reply
@@ -14,7 +14,8 @@
 local owners, clock = KEYS[1], KEYS[2]
 local prefix, lifetime, caller = ARGV[2], ARGV[3], ARGV[4]
 
-local PAGE_BYTES, SWEPT_AT_ONCE = 1048576, 16
+local PAGE_BYTES, SWEPT_AT_ONCE, MOVED_AT_ONCE = 1048576, 16, 256
+local MOVING = "moving!"  -- The answer to a call that must be made again.
 
 local function key_of(owner, id) return prefix .. "reply:" .. owner .. ":" .. id end
 local function index_of(owner) return prefix .. "reply-index:" .. owner end
@@ -127,7 +128,50 @@ local function renew(parents_first)
   end
 end
 
+-- Makes `heir` the caller, and gives it some of the former caller's replies, parents first. Says
+-- whether that was all of them.
+local function pass_on(heir)
+  local from = caller
+  caller = heir
+  local newest = redis.call("ZREVRANGE", uses_of(from), 0, MOVED_AT_ONCE - 1, "WITHSCORES")
+  for place = 1, #newest, 2 do
+    local id = newest[place]
+    local cost, parent = look_up(from, id)
+    redis.call("ZREM", uses_of(from), id)
+    if cost then
+      redis.call("HDEL", index_of(from), id)
+      redis.call("ZREM", links_of(from), parent .. " " .. id)
+      redis.call("HINCRBY", owners, from, -cost)
+      if exists(from, id) then redis.call("RENAME", key_of(from, id), key_of(heir, id)) end
+      set_cost(id, parent, cost)
+      redis.call("ZADD", uses_of(heir), newest[place + 1], id)
+      if parent ~= "" then redis.call("ZADD", links_of(heir), 0, parent .. " " .. id) end
+    end
+  end
+  if #newest == 0 then return true end
+  for _, key in ipairs({owners, index_of(heir), uses_of(heir), links_of(heir)}) do
+    redis.call("EXPIRE", key, lifetime)
+  end
+  return not oldest(from)
+end
+
 local operations = {}
+
+-- Takes keys, each followed by its heir. Gives those that have replies.
+function operations.name_heirs(seconds, ...)
+  redis.call("EXPIRE", owners, lifetime)  -- After a first write, even a full Redis goes on.
+  local given, now, found = {...}, milliseconds(), {}
+  for place = 1, #given, 2 do
+    local key, line = given[place], string.format("%.0f %s", now, given[place + 1])
+    redis.call("SET", prefix .. "heir:" .. key, line, "EX", seconds)
+    if oldest(key) then found[#found + 1] = key end
+  end
+  return table.concat(found, " ")
+end
+
+function operations.pass_on(heir)
+  return pass_on(heir) and "ok" or MOVING
+end
 
 -- Replies may cost `most`, and may grow by `unused`. Gives whether it is kept, and the evictions.
 function operations.put(id, parent, cost, most, unused, max_chain, ...)
@@ -240,7 +284,13 @@ function operations.evict(size)
   return evict(by_owner, tonumber(size))
 end
 
-local has_run, answer = pcall(operations[ARGV[1]], unpack(ARGV, 5))
+local function run()
+  local heir = ARGV[1] ~= "pass_on" and heir_of(prefix, caller, ARGV[5])
+  if heir and not pass_on(heir) then return MOVING end
+  return operations[ARGV[1]](unpack(ARGV, 6))
+end
+
+local has_run, answer = pcall(run)
 if has_run then return answer end
 -- Redis 6 would bury a command's code, such as READONLY or OOM, in an error of the script.
 local text = type(answer) == "table" and answer.err or answer

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from io import BytesIO
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from gateway.caller import Hold
+from gateway.conversations.redis_heirs import HEIR_SECONDS, LoneKeys, script_beside
 from gateway.conversations.redis_link import PREFIX, RedisFullError, RedisLink, literal
 from gateway.conversations.reply_stores import (
     MAX_CHAIN,
@@ -26,14 +35,18 @@ _FILLED = 0.9
 """Replies stop at this part of `maxmemory`, so that a conversation seldom has to evict any."""
 _FIRST_EVICTION = 64 << 10
 _IDS_PER_CALL = 512
+_MOVING = b"moving!"
 
 
 class RedisReplies:
     """A `ReplyStore` in which each reply is one Redis hash."""
 
-    def __init__(self, link: RedisLink, limits: StoreLimits, outcomes: Counter[str]) -> None:
+    def __init__(
+        self, link: RedisLink, limits: StoreLimits, outcomes: Counter[str], lone: LoneKeys
+    ) -> None:
+        self._lone = lone
         self._link = link
-        self._script = link.redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+        self._script = link.redis.register_script(script_beside(__file__))
         self._limits = limits
         self._outcomes = outcomes
 
@@ -98,6 +111,13 @@ class RedisReplies:
     async def delete(self, owner: str, reply_id: str, private: Collection[str]) -> bool:
         return bool(await self._run("delete", owner, reply_id, *private))
 
+    async def hand_over(self, heirs: Mapping[str, str]) -> None:
+        """As `Store.hand_over`."""
+        pairs = iter(heirs.items())
+        while batch := [*islice(pairs, _IDS_PER_CALL)]:
+            for key in _ids(await self._run("name_heirs", "", HEIR_SECONDS, *chain(*batch))):
+                await self._run("pass_on", key, heirs[key])
+
     async def most_memory(self) -> int:
         """How much of Redis's memory may be replies. Its allocator adds up to a quarter."""
         return int(await self._run("cost", "")) * 5 // 4
@@ -117,10 +137,13 @@ class RedisReplies:
     async def _run(self, operation: str, owner: str, *arguments: str | bytes | int) -> Any:
         # A cluster refuses these two keys together, which tells it from a single Redis.
         keys = [f"{PREFIX}reply-owners", f"{PREFIX}reply-clock"]
-        with self._link.calling():
-            return await self._script(
-                keys, [operation, PREFIX, self._limits.lifetime, owner, *arguments]
-            )
+        answer = _MOVING
+        while answer == _MOVING:  # Each such call has given the owner's team some of its replies.
+            alone_for = self._lone.milliseconds(owner)
+            start = (operation, PREFIX, self._limits.lifetime, owner, alone_for)
+            with self._link.calling():
+                answer = await self._script(keys, [*start, *arguments])
+        return answer
 
 
 def _unpacked(page: bytes, names: Sequence[str]) -> Iterator[Fields]:

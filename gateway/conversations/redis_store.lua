@@ -2,13 +2,14 @@
 --
 -- KEYS are a conversation's list, and the two keys of its owner's account: a hash of what each
 -- conversation costs, with the sum under "", and a sorted set of when each may have expired.
--- ARGV is an operation, the lifetime in seconds, and the operation's own arguments.
+-- ARGV is an operation, the lifetime in seconds, `alone_for` of `redis_heirs.lua`, and the
+-- operation's own arguments.
 -- The answer is Redis's clock in milliseconds, an outcome, and perhaps records.
 
 local list, costs, expiries = KEYS[1], KEYS[2], KEYS[3]
 local lifetime = tonumber(ARGV[2])
-local clock = redis.call("TIME")
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local prefix, owner = string.match(costs, "^(.-:)costs:(.*)$")
+local now = milliseconds()
 
 local PAGE_BYTES, PAGE_RECORDS, LARGE_RECORD = 1048576, 1024, 65536
 
@@ -31,7 +32,7 @@ local function each_record(index, visit)
 end
 
 local function renew()
-  for _, key in ipairs(KEYS) do redis.call("EXPIRE", key, lifetime) end
+  for _, key in ipairs({list, costs, expiries}) do redis.call("EXPIRE", key, lifetime) end
 end
 
 local function forget(key)
@@ -85,7 +86,33 @@ local function is_intact(count, last)
   return count == 0 or starts_with(redis.call("LINDEX", list, count - 1), last)
 end
 
+-- Renames the list to its heir's, with its cost, unless the heir has another with this id. The rest
+-- of the call is then the heir's. Says whether the list stays.
+local function pass_on(heir)
+  local name = prefix .. heir .. string.sub(list, #prefix + #owner + 1)
+  local cost
+  if redis.call("EXISTS", list) == 1 then
+    if redis.call("RENAMENX", list, name) == 0 then return true end
+    cost = redis.call("HGET", costs, list)
+    forget(list)
+  end
+  list, costs, expiries = name, prefix .. "costs:" .. heir, prefix .. "expiries:" .. heir
+  if cost then
+    forget(list)
+    redis.call("HSET", costs, list, cost)
+    redis.call("HINCRBY", costs, "", cost)
+    redis.call("ZADD", expiries, now + redis.call("PTTL", list), list)
+    redis.call("EXPIRE", costs, lifetime)
+    redis.call("EXPIRE", expiries, lifetime)
+  end
+  return false
+end
+
 local operations = {}
+
+function operations.pass_on(heir)
+  return pass_on(heir) and "stays" or "ok"
+end
 
 -- One page of "whole" records or of "heads", and the size of those records. After the first page,
 -- `last` is the start of the record before `index`.
@@ -175,7 +202,13 @@ function operations.delete(deadline)
   return deleted == 1 and "ok" or "gone"
 end
 
-local has_run, outcome, page = pcall(operations[ARGV[1]], unpack(ARGV, 3))
+local function run()
+  local heir = ARGV[1] ~= "pass_on" and heir_of(prefix, owner, ARGV[3])
+  if heir then pass_on(heir) end
+  return operations[ARGV[1]](unpack(ARGV, 4))
+end
+
+local has_run, outcome, page = pcall(run)
 if has_run then return {now, outcome, page} end
 -- Redis 6 would bury a command's code, such as READONLY or OOM, in an error of the script.
 local text = type(outcome) == "table" and outcome.err or outcome

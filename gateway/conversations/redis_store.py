@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from itertools import islice
 from time import monotonic, time
 from typing import Any
 
@@ -14,6 +15,7 @@ import msgspec
 
 from gateway.caller import Hold
 from gateway.conversations.redis_heads import KnownHeads
+from gateway.conversations.redis_heirs import LoneKeys, script_beside
 from gateway.conversations.redis_leases import RedisLeases
 from gateway.conversations.redis_link import PREFIX, RedisLink, literal
 from gateway.conversations.redis_namespaces import RedisNamespaces
@@ -40,6 +42,7 @@ log = logging.getLogger(__name__)
 _WRITE_SECONDS = 2
 """Seconds after which Redis refuses a write: sooner than we give up, and tell the client so."""
 _PLACES_PER_CALL = 1024
+_MOVED_AT_ONCE = 16
 _OWNED = re.compile(r"(?:[0-9a-f]{64})?:")
 """How a list's name starts, and that of no other key."""
 
@@ -58,9 +61,9 @@ class RedisStore:
         self.leases = RedisLeases(self.link)
         self.namespaces = RedisNamespaces(self.link, limits.lifetime, namespace)
         self._heads = KnownHeads()
-        self.replies = RedisReplies(self.link, limits, reply_outcomes)
-        script = Path(__file__).with_suffix(".lua").read_bytes()
-        self._script = self.link.redis.register_script(script)
+        self._lone = LoneKeys()
+        self.replies = RedisReplies(self.link, limits, reply_outcomes, self._lone)
+        self._script = self.link.redis.register_script(script_beside(__file__))
         self._limits = limits
         self._maxmemory: int | None = None
         """0 if Redis has none, or will not say. None until it is asked."""
@@ -139,6 +142,20 @@ class RedisStore:
         self._heads.forget(name)
         return await self._write(name, "delete") == "ok"
 
+    async def hand_over(self, heirs: Mapping[str, str]) -> None:
+        await self.replies.hand_over(heirs)  # It also names the heirs, for both scripts.
+        async for names in self.link.scan("?" * 64 + ":*"):
+            owned = (name for name in names if owner_of(name) in heirs)
+            while batch := [*islice(owned, _MOVED_AT_ONCE)]:
+                await asyncio.gather(*(self.pass_on(name, heirs[owner_of(name)]) for name in batch))
+
+    async def pass_on(self, name: str, heir: str) -> bool:
+        outcome, _ = await self._run(name, "pass_on", heir)
+        return outcome == "stays"
+
+    def stand_alone(self, keys: Collection[str]) -> None:
+        self._lone.add(keys)
+
     async def close(self) -> None:
         await self.namespaces.close()
         await self.link.close()
@@ -190,7 +207,7 @@ class RedisStore:
         keys = [PREFIX + name, f"{PREFIX}costs:{owner}", f"{PREFIX}expiries:{owner}"]
         with self.link.calling():
             now, outcome, *page = await self._script(
-                keys, [operation, self._limits.lifetime, *arguments]
+                keys, [operation, self._limits.lifetime, self._lone.milliseconds(owner), *arguments]
             )
         self._clock_offset = now / 1000 - monotonic()
         return outcome.decode(), page[0] if page else []

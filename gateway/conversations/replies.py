@@ -58,7 +58,7 @@ class Earlier:
 
 
 class Replies:
-    """Every key's stored replies. Each use of one renews it, and those before it."""
+    """Every team's stored replies. Each use of one renews it, and those before it."""
 
     def __init__(self, store: ReplyStore, outcomes: Counter[str]) -> None:
         self.outcomes = outcomes

@@ -3,8 +3,8 @@
 Using a reply renews it and then each reply before it. So no reply is older than one that follows
 it, and both expiry and eviction take a chain from its end, never from its root.
 
-Replies have only room that conversations leave, and give it back when those want it. The key that
-holds the most loses its oldest reply first, so no key can push another below an equal share.
+Replies have only room that conversations leave, and give it back when those want it. The team that
+holds the most loses its oldest reply first, so no team can push another below an equal share.
 """
 
 from __future__ import annotations

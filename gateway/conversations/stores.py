@@ -6,7 +6,7 @@ whole.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -123,6 +123,18 @@ class Store(Protocol):
     async def delete(self, name: str) -> bool:
         """Whether there was such a list."""
 
+    async def hand_over(self, heirs: Mapping[str, str]) -> None:
+        """Give each of these keys' lists and replies to the owner that it maps to.
+
+        Later calls in a key's name go there too, unless the key comes to `stand_alone`.
+        """
+
+    async def pass_on(self, name: str, heir: str) -> bool:
+        """Give one list to `heir`. True if it stays, as `heir` has another with its id."""
+
+    def stand_alone(self, keys: Collection[str]) -> None:
+        """These keys are in no team from now on."""
+
     async def close(self) -> None: ...
 
 
@@ -148,6 +160,10 @@ def matching(names: Iterable[str], namespace: str, prefix: str) -> list[tuple[st
 
 def owner_of(name: str) -> str:
     return name.partition(":")[0]
+
+
+def with_owner(name: str, owner: str) -> str:
+    return f"{owner}:{name.partition(':')[2]}"
 
 
 def start_of(record: bytes) -> bytes:

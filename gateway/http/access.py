@@ -30,7 +30,7 @@ ADMIN_PATHS = frozenset(
     }
 )
 """The routes that take only the admin key, and are off without one."""
-_SAMPLE_PATH = re.compile(r"/conversations/[^/]+(/metadata)?")
+_SHARED_PATH = re.compile(r"/conversations/[^/]+(/metadata)?|/v1/models(/.+)?")
 """The routes that take the admin key as well as an API key."""
 _STREAM_ADDRESSES = "/v1/streams/"  # Such an address is its own credential, and needs no key.
 
@@ -87,7 +87,7 @@ class Access:
                 raise ApiError(404, "controls_off", message)
             self._check_admin_key(exchange)
             exchange.is_admin = True
-        elif self._admin_digest and _SAMPLE_PATH.fullmatch(path):
+        elif self._admin_digest and _SHARED_PATH.fullmatch(path):
             exchange.is_admin = self._has_admin_key(exchange)
         if not self._needs_key:
             return

@@ -13,7 +13,7 @@ from gateway.errors import StartupError
 from gateway.keys.entries import LINE_ENDS, digests_of_words, parse_key_file
 from gateway.keys.teams_file import parse_teams
 from gateway.keys.watched_file import WatchedFile
-from gateway.team import Team
+from gateway.team import Team, owner_of_team
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,24 @@ class Keyring:
         return self._tables.by_owner
 
     @property
+    def members(self) -> dict[str, Team]:
+        """By digest, the keys that `--teams` lists."""
+        return self._tables.members
+
+    @property
+    def lone(self) -> dict[str, Team]:
+        """By digest, the other keys."""
+        return self._tables.lone
+
+    @property
     def may_have_several_teams(self) -> bool:
         """Now, or after a change to a file."""
         return bool(self.files) or len(self.teams) > 1
 
-    def named(self, name: str) -> Team | None:
-        return self._tables.by_name.get(name)
+    def owner_named(self, name: str) -> str:
+        """Also of a team that has left the file, as what it stored may still be there."""
+        team = self._tables.by_name.get(name)
+        return team.owner if team else owner_of_team(name)
 
     def find(self, key: bytes) -> Team | None:
         """A look-up's time can tell only of digests, from which no key can be found."""
@@ -73,7 +85,7 @@ class Keyring:
         for table in (self._tables.members, self._tables.lone):
             for digest in digests:
                 if team := table.get(digest):
-                    return team
+                    return team if digest is digests[0] else self._respell(digest, digests[0])
         return None
 
     def __contains__(self, key: object) -> bool:
@@ -92,11 +104,30 @@ class Keyring:
         """Take one look at each file."""
         if tables := await asyncio.to_thread(self._look):
             self._tables = tables
-            for watcher in self.watchers:
-                watcher()
+            self._tell_watchers()
             counts = len(tables.members) + len(tables.lone), len(tables.by_owner)
             log.info("The keys have changed. Keys now in force: %d. Teams: %d.", *counts)
             self._warn_if_empty()
+
+    def _respell(self, listed: str, digest: str) -> Team:
+        """Only a request tells the true digest of a key that is listed with a line end.
+
+        What the key has stored lies under the true one.
+        """
+        tables = self._tables
+        if team := tables.members.pop(listed, None):
+            tables.members[digest] = team
+        else:
+            del tables.by_owner[listed]
+            tables.by_name.pop(tables.lone.pop(listed).name, None)
+            team = Team.of_key(digest)
+            tables.lone[digest] = tables.by_owner[digest] = tables.by_name[team.name] = team
+        self._tell_watchers()
+        return team
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()
 
     def _look(self) -> _Tables | None:
         changes = [file.look() for file in self.files.values()]

@@ -113,12 +113,17 @@ class Gateway:
             lifetime=settings.conversation_timeout,
             peers=settings.peers,
         )
-        self._share_out()
-        self.keyring.watchers.append(self._share_out)
+        self._weights: dict[str, float] = {}
+        self._follow_teams()
+        self.keyring.watchers.append(self._follow_teams)
 
-    def _share_out(self) -> None:
+    def _follow_teams(self) -> None:
+        teams = self.keyring.teams
         for part in (self.admission, self.budget, self._store_limits, self.resumable):
-            part.share_among(len(self.keyring.teams))
+            part.share_among(len(teams))
+        self._weights.clear()
+        self._weights |= {owner: team.weight for owner, team in teams.items() if team.weight != 1}
+        self.conversations.joining.follow(self.keyring.members, self.keyring.lone)
 
     def make_app(self) -> FastAPI:
         settings, models = self._settings, self.models
@@ -127,7 +132,7 @@ class Gateway:
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models),
             samples.make_router(models, self.conversations, self.keyring),
-            stored_responses.make_router(self.conversations.replies, self.background),
+            stored_responses.make_router(self.conversations, self.background),
             model.make_router(models, self.conversations),
             controls.make_router(models),
             operations.make_router(models, self.admission, self.metrics),
@@ -154,7 +159,7 @@ class Gateway:
     def new_pool(self) -> Pool:
         follows_prefixes = self._settings.routing == "prefix"
         max_hold = self._settings.max_hold if follows_prefixes else 0.0
-        pool = Pool(Scheduler(max_hold, follows_prefixes=follows_prefixes))
+        pool = Pool(Scheduler(max_hold, follows_prefixes=follows_prefixes, weights=self._weights))
         self.keepers[pool] = Keeper(pool, is_on=bool(self._settings.admin_key))
         return pool
 

@@ -26,6 +26,8 @@ async def recall(
     if not isinstance(decoded, Recall):
         return decoded, Earlier()
     replies, earlier, documents = conversations.replies, None, {}
+    if decoded.previous is not None or decoded.documents:
+        await conversations.joining.wait(caller.owner)
     if decoded.previous is not None:
         with suppress(StoreDownError) if decoded.can_be_resent else nullcontext():
             earlier = await replies.earlier(caller.owner, decoded.previous, hold)

@@ -41,9 +41,20 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         model = stored_model(models.default)
         return Conversation(conversations, exchange, model, conversation_id, owner)
 
+    def described(entry: Entry) -> dict[str, Any]:
+        team = keyring.teams.get(entry.owner)
+        return entry._asdict() | {"team": team and team.name}
+
+    def owner_in(query: wire.ExportQuery) -> str | None:
+        if query.team is None:
+            return query.owner
+        if query.owner is not None:
+            raise BadRequestError("Give team or owner, not both.", "team")
+        return keyring.owner_named(query.team)
+
     async def find(request: Request, conversation_id: str) -> Conversation:
-        """An admin finds any key's, its own first. It names the owner if several have this id."""
-        exchange, owner = Exchange.of(request), _query(request, wire.ExportQuery).owner
+        """An admin finds any team's, its own first. It names the team if several have this id."""
+        exchange, owner = Exchange.of(request), owner_in(_query(request, wire.ExportQuery))
         if not exchange.is_admin and owner not in (None, exchange.owner):
             raise ApiError(403, "admin_key_needed", "Only the admin key may name another owner.")
         if owner is not None or not exchange.is_admin:
@@ -54,7 +65,7 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         found = [candidate for candidate in candidates if await candidate.exists()]
         found = [each for each in found if each.owner == exchange.owner != ""] or found
         if len(found) > 1:
-            message = "Several keys have this id. Add ?owner=, as GET /conversations gives it."
+            message = "Several teams have this id. Add ?team= or ?owner=, from GET /conversations."
             raise ApiError(409, "several_owners", message, "owner")
         if not found:
             raise not_found()
@@ -62,7 +73,8 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
 
     async def page(query: wire.ListQuery, after: Entry, limit: int) -> tuple[list[Entry], bool]:
         model = stored_model(models.default)
-        return await page_of(conversations, model, query.kind, query.prefix, after, limit)
+        owner = None if query.team is None else keyring.owner_named(query.team)
+        return await page_of(conversations, model, query.kind, query.prefix, after, limit, owner)
 
     async def lines(
         exchange: Exchange, query: wire.ListQuery, entry: Entry
@@ -73,12 +85,12 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
             async with conversation.reading(as_replies=query.kind == "replies") as (samples, _):
                 long_values = LongValues()
                 value = export(samples, long_values, mask_shared=query.mask_shared)
-                for piece in long_values.fill_in(to_json(entry._asdict() | value)):
+                for piece in long_values.fill_in(to_json(described(entry) | value)):
                     yield piece
         except ApiError as error:
             if isinstance(error, StoreDownError):  # Each of the others would wait for it too.
                 raise
-            yield to_json(entry._asdict() | error_body(error))
+            yield to_json(described(entry) | error_body(error))
         yield b"\n"
 
     async def export_many(exchange: Exchange, query: wire.ListQuery) -> None:
@@ -111,7 +123,7 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         responses={200: {"content": {_JSON_LINES: {}}}},
     )
     async def list_conversations(request: Request) -> None:
-        """Every key's conversations whose ids start with `prefix`. It takes the admin key.
+        """Every team's conversations whose ids start with `prefix`. It takes the admin key.
 
         With `export=true` the reply is a line of JSON for each, as its own route gives it.
         """
@@ -122,7 +134,7 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         entries, has_more = await page(query, _entry_in(query.after), query.limit or _DEFAULT_PAGE)
         cursor = f"{entries[-1].owner}:{entries[-1].id}" if has_more else None
         long_values = LongValues()
-        data = long_values.list((entry._asdict() for entry in entries), len(entries), 4)
+        data = long_values.list(map(described, entries), len(entries), 4)
         await send_json(Exchange.of(request), {"data": data, "next": cursor}, long_values)
 
     @router.get(CONVERSATION_PATH, response_model=wire.Conversation)
@@ -132,7 +144,7 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         conversation = await find(request, conversation_id)
         async with conversation.reading() as (samples, _):
             long_values = LongValues()
-            reply: dict[str, Any] = {"id": conversation.id, "owner": conversation.owner}
+            reply = described(Entry(conversation.id, conversation.owner))
             reply |= export(samples, long_values, mask_shared=mask_shared)
             await send_json(Exchange.of(request), reply, long_values)
 

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from msgspec import Raw
 
-from gateway.conversations.replies import Replies
+from gateway.conversations.conversations import Conversations
 from gateway.http.background import BackgroundResponses
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
@@ -44,8 +44,13 @@ def add_response_route(
     )
 
 
-def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
-    router = new_router("responses")
+def make_router(conversations: Conversations, background: BackgroundResponses) -> APIRouter:
+    router, replies = new_router("responses"), conversations.replies
+
+    async def ready(request: Request) -> Exchange:
+        exchange = Exchange.of(request)
+        await conversations.joining.wait(exchange.owner)
+        return exchange
 
     async def documents(exchange: Exchange, response_id: str, *names: str) -> list[bytes]:
         wanted = [(response_id, name) for name in names]
@@ -55,7 +60,7 @@ def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
         return [found[name] for name in wanted]
 
     async def stream_of(exchange: Exchange, response_id: str) -> str | None:
-        """None unless this key has a background response of that id."""
+        """None unless this team has a background response of that id."""
         found = await replies.documents(exchange.owner, [(response_id, STREAM)], exchange.hold)
         return next(map(views.decode_stream_id, found.values()), None)
 
@@ -73,7 +78,7 @@ def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
 
     async def read_response(request: Request, response_id: str) -> None:
         """A stored response. With `stream`, a background one's events after `starting_after`."""
-        exchange, skipped = Exchange.of(request), views.events_to_skip(request.query_params)
+        exchange, skipped = await ready(request), views.events_to_skip(request.query_params)
         if skipped is None:
             await send_json(exchange, await current(exchange, response_id), LongValues())
         elif stream_id := await stream_of(exchange, response_id):
@@ -84,7 +89,7 @@ def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
 
     async def cancel_response(request: Request, response_id: str) -> None:
         """Stop a background response. Asking again gives the same answer."""
-        exchange = Exchange.of(request)
+        exchange = await ready(request)
         if stream_id := await stream_of(exchange, response_id):
             await background.cancel(stream_id)
         response = await current(exchange, response_id)
@@ -95,7 +100,7 @@ def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
 
     async def list_input_items(request: Request, response_id: str) -> None:
         """What a response was made from. The query takes `limit`, `order`, `after` and `before`."""
-        exchange, page = Exchange.of(request), views.Page.of(request.query_params)
+        exchange, page = await ready(request), views.Page.of(request.query_params)
         with exchange.holding() as hold:
             chain = await replies.documents_up_to(
                 exchange.owner, response_id, (INPUT, OUTPUT), hold
@@ -108,7 +113,7 @@ def make_router(replies: Replies, background: BackgroundResponses) -> APIRouter:
 
     async def delete_response(request: Request, response_id: str) -> Any:
         """One that still runs is stopped. Responses that follow it keep their history."""
-        exchange = Exchange.of(request)
+        exchange = await ready(request)
         if stream_id := await stream_of(exchange, response_id):
             await background.forget(stream_id)
         if not await replies.delete(exchange.owner, response_id, [RESPONSE]):
