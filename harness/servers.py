@@ -71,7 +71,9 @@ class Process:
         self.metrics_url = f"{self.url}/metrics"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=_TLS)
         self._command = list(map(str, command))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENWIRE_")}
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("TOKENWIRE_", "OTEL_"))
+        }
         self._env = inherited | QUIET | (env or {})
         self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.start()
@@ -183,7 +185,7 @@ def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
         command += ["--metrics-port", metrics_port]
     command += arguments
     has_upstreams = "--upstream" in arguments or "TOKENWIRE_UPSTREAM" in env
-    has_only_settings = all(name.startswith(("TOKENWIRE_", "STANDIN_")) for name in env)
+    has_only_settings = all(name.startswith(("TOKENWIRE_", "STANDIN_", "OTEL_")) for name in env)
     if _may_fork and (has_upstreams or "vllm" in arguments) and has_only_settings and not python:
         server = ForkedProcess("gateway" if has_upstreams else "vllm", command, port, env, host)
     else:

@@ -36,7 +36,6 @@ class Export:
         """`exporters` are names of entry points. `protocol` says which one `otlp` stands for."""
         names = [_otlp_exporter(protocol) if name == "otlp" else name for name in exporters]
         version = metadata.version("tokenwire")
-        self._complaints = _Complaints()
         try:
             self._provider = TracerProvider(resource=_resource(version), shutdown_on_exit=False)
             for exporter in map(_load_exporter, dict.fromkeys(names)):
@@ -44,7 +43,8 @@ class Export:
         except (ValueError, OSError) as error:
             raise StartupError(f"The OTEL_* variables cannot be used: {error}") from None
         self.tracer = Tracer(self._provider.get_tracer("tokenwire", version))
-        logging.getLogger("opentelemetry").addHandler(self._complaints)
+        theirs = logging.getLogger("opentelemetry")
+        theirs.handlers, theirs.propagate = [_Complaints()], False
         log.info("Exporting traces with %s.", " and ".join(names))
 
     def close(self) -> None:
@@ -54,8 +54,6 @@ class Export:
         flushing.join(FLUSH_SECONDS)
         if flushing.is_alive():
             log.warning("The collector has not taken the last spans, so they are lost.")
-        else:
-            logging.getLogger("opentelemetry").removeHandler(self._complaints)
 
 
 class _Complaints(logging.Handler):

@@ -4,13 +4,12 @@ import contextlib
 import json
 import signal
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
 
-from harness.servers import MODEL, Process, eventually, free_port, standin, tokenwire
+from harness.servers import MODEL, PATIENT, Process, eventually, free_port, standin, tokenwire
+from tests.support.otlp import Collector
 from tests.support.sse import Streamed, generate, read_events, refusal
 from tests.support.vllm_processes import are_gone, named
 
@@ -23,22 +22,8 @@ SHORT = {"prompt": [500], "max_tokens": 1, "stream": False}
 
 @pytest.fixture(scope="module")
 def collector():
-    """An OTLP server. `spans` has what it was sent."""
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
-                server.spans += [span for scope in resource.scope_spans for span in scope.spans]
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    with Collector() as collector:
+        yield collector
 
 
 @pytest.fixture(scope="module")
@@ -49,23 +34,28 @@ def limited(collector, tmp_path_factory):
     command += ["serve", MODEL, "--port", port, "--engine", "vllm", "--drain-timeout", 600, "--"]
     command += ["--max-num-seqs", 2, "--max-num-queued-reqs", 4, "--max-num-queued-tokens", 100]
     command += ["--override-generation-config", json.dumps({"max_new_tokens": CAP})]
-    command += ["--otlp-traces-endpoint", f"http://127.0.0.1:{collector.server_port}/v1/traces"]
+    command += ["--otlp-traces-endpoint", f"{collector.url}/v1/traces"]
     command += ["--kv-sharing-fast-prefill"]
-    env = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "100"}
+    env = collector.env | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
     with Process(command, port, standin(step_ms=2) | env) as server:
         server.output = output
         yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def front(limited, collector):
+    with tokenwire("--upstream", limited.url, *PATIENT, env=collector.env) as gateway:
+        yield gateway.ready()
 
 
 def post(server, body):
     return server.http.post("/v1/generate", json=body)
 
 
-def test_max_new_tokens_is_a_cap(limited):
-    with tokenwire("--upstream", limited.url) as gateway:
-        for server in (limited, gateway.ready()):
-            body = {"prompt": [500], "max_tokens": CAP + 9, "min_tokens": CAP + 1}
-            assert f"at most {CAP}" in refusal(post(server, body)).message
+def test_max_new_tokens_is_a_cap(limited, front):
+    for server in (limited, front):
+        body = {"prompt": [500], "max_tokens": CAP + 9, "min_tokens": CAP + 1}
+        assert f"at most {CAP}" in refusal(post(server, body)).message
 
 
 def test_max_num_queued_reqs(limited):
@@ -97,16 +87,27 @@ def test_fast_prefill_refuses_prompt_scores(limited, logprobs):
 
 
 @pytest.mark.parametrize(("number", "ending"), [(1, {"max_tokens": 3}), (2, {"stop": " c"})])
-def test_a_request_is_traced_under_its_parent(limited, collector, number, ending):
+def test_vllms_span_is_the_child_of_the_gateways(limited, collector, number, ending):
     trace, parent = f"{number:032x}", "00f067aa0ba902b7"
-    headers = {"traceparent": f"00-{trace}-{parent}-01"}
+    headers = {"traceparent": f"00-{trace}-{parent}-01", "tracestate": "a=1", "x-request-id": "r"}
     generate(limited, headers, prompt="a b c d", **ending)
-    (span,) = eventually(lambda: [s for s in collector.spans if s.trace_id.hex() == trace], 60)
-    assert (span.name, span.parent_span_id.hex()) == ("llm_request", parent)
-    values = {attribute.key: attribute.value for attribute in span.attributes}
-    assert values["gen_ai.usage.prompt_tokens"].int_value == 4
-    assert values["gen_ai.usage.completion_tokens"].int_value == 3
-    assert 0 <= values["gen_ai.latency.time_in_queue"].double_value < 60
+    theirs, ours = sorted(collector.wait_for(trace, 2), key=lambda span: span.name)
+    assert (ours.name, ours.parent_id) == (f"text_completion {MODEL}", parent)
+    assert (theirs.name, theirs.parent_id, theirs.trace_state) == ("llm_request", ours.id, "a=1")
+    values = theirs.attributes
+    assert values["gen_ai.request.id"].startswith("r-")
+    assert values["gen_ai.usage.prompt_tokens"] == ours.attributes["gen_ai.usage.input_tokens"] == 4
+    assert values["gen_ai.usage.completion_tokens"] == 3
+    assert 0 <= values["gen_ai.latency.time_in_queue"] < 60
+
+
+def test_a_trace_crosses_the_link(front, collector):
+    trace = "3" * 32
+    generate(front, {"traceparent": f"00-{trace}-{'4' * 16}-01"}, prompt=[500], max_tokens=2)
+    children = {span.parent_id: span for span in collector.wait_for(trace, 3)}
+    linked = children[children["4" * 16].id]
+    assert linked.attributes["gen_ai.usage.output_tokens"] == 2
+    assert children[linked.id].name == "llm_request"
 
 
 def test_ctrl_c_drains_and_standard_output_is_only_ours(limited):
@@ -120,7 +121,7 @@ def test_ctrl_c_drains_and_standard_output_is_only_ours(limited):
     eventually(lambda: are_gone(family), 60)
 
     lines = [json.loads(line) for line in limited.output.read_text().splitlines()]
-    assert lines[-1]["status"] == 200
+    assert [line["status"] for line in lines if line["route"] == "/v1/generate"][-1] == 200
     assert "EngineCore" in limited.log
 
 
