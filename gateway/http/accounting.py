@@ -37,8 +37,7 @@ class Accounting:
             line["user"] = exchange.user[:MAX_LABEL_LETTERS]
         if exchange.held_seconds is not None:
             line["held_seconds"] = round(exchange.held_seconds, 3)
-        if traceparent := exchange.trace_context.traceparent:
-            line["trace_id"] = traceparent[3:35]
+        _add_trace_id(line, exchange.trace_context.traceparent)
         self._enter(exchange, (exchange.team.name, exchange.model), exchange.usage, line)
         if exchange.span:
             end_span(exchange.span, exchange)
@@ -48,6 +47,7 @@ class Accounting:
         line = _line(link, request.id[:MAX_LABEL_LETTERS], outcome, request.arrived)
         if request.adapter:
             line["adapter"] = request.adapter
+        _add_trace_id(line, request.traceparent)
         self._enter(request, request.account, request.usage(outcome), line)
 
     def _enter(self, request: object, account: Account, usage: Usage, line: dict[str, Any]) -> None:
@@ -61,6 +61,11 @@ class Accounting:
         for name, count in usage.items():
             line |= count if isinstance(count, dict) else {name: count}
         self._request_log.add(line)
+
+
+def _add_trace_id(line: dict[str, Any], traceparent: str | None) -> None:
+    if traceparent:
+        line["trace_id"] = traceparent[3:35]
 
 
 def _line(exchange: Exchange, request_id: str, outcome: str, arrived: float) -> dict[str, Any]:

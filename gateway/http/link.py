@@ -252,7 +252,8 @@ class Link:
             raise
         dispatcher, submission = self._model.dispatcher, Submission(request, owner)
         use = LinkedUse(
-            id=their_id,
+            id=request.client_id or their_id,
+            traceparent=request.traceparent,
             account=(self._exchange.team.name, self._model.name),
             adapter=request.adapter or "",
             prompt_tokens=job.prompt_tokens,
@@ -362,11 +363,8 @@ class Link:
         self._fail(their_id, Failure(fault, error.message))
 
     def _fail(self, their_id: str, failure: Failure) -> None:
-        delta = Delta(their_id, [], failure=failure)
-        if self._spans:
-            self._spans.hear(their_id, delta, None)
         self._end(their_id, _outcome_of(failure))
-        self._step.append(delta)
+        self._step.append(Delta(their_id, [], failure=failure))
         self._has_step.set()
 
     def _end(self, their_id: str, outcome: str = "cancelled") -> None:
@@ -378,7 +376,7 @@ class Link:
             self._exchange.budget.give_back(running.owner, running.held_bytes)
             self._accounting.account_linked(self._exchange, use, outcome)
         if self._spans:
-            self._spans.end(their_id, running.use.output_tokens if running else 0)
+            self._spans.end(their_id, outcome, running.use.usage(outcome) if running else {})
 
 
 def _outcome_of(failure: Failure | None) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gateway.engines.base import Delta, Engine, EngineRequest, Failure, Fault
+from gateway.engines.base import Delta, Engine, EngineRequest
 from gateway.generation.job import Job, Usage
 from gateway.http.exchange import Exchange
 from gateway.tracing.context import TraceContext
@@ -17,11 +17,9 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _Open:
     span: Span
-    adapter: str | None
     model: str = ""
-    """Set once the request has passed its checks."""
-    usage: Usage = field(default_factory=dict)
-    failure: Failure | None = None
+    """With `adapter`, it is set once the request has passed its checks."""
+    adapter: str | None = None
 
 
 class LinkSpans:
@@ -38,31 +36,24 @@ class LinkSpans:
         span.note_request(request.adapter, is_streamed=True)
         span.note_caller(request.client_id, self._exchange.team)
         request.traceparent, request.tracestate = span.context
-        self._open[request.id] = _Open(span, request.adapter)
+        self._open[request.id] = _Open(span)
 
     def note_job(self, their_id: str, job: Job, model: str) -> None:
-        opened = self._open[their_id]
-        opened.model, opened.usage["prompt_tokens"] = model, job.prompt_tokens
-        opened.span.note_sampling(job.requests[0].sampling, 1)
+        opened, (request,) = self._open[their_id], job.requests
+        opened.model, opened.adapter = model, request.adapter
+        opened.span.note_sampling(request.sampling, 1)
 
     def hear(self, their_id: str, delta: Delta, engine: Engine | None) -> None:
-        """It must be shown a request's first id, its cached count and its last delta."""
-        if opened := self._open.get(their_id):
-            if delta.token_ids:
-                opened.span.first_token(engine.name if engine else None)
-            if delta.cached_tokens is not None:
-                opened.usage["prompt_tokens_details"] = {"cached_tokens": delta.cached_tokens}
-            opened.span.note_finish(0, delta.finish_reason)
-            opened.failure = delta.failure
+        """It must be shown a request's first id and its last delta."""
+        span = self._open[their_id].span
+        if delta.token_ids:
+            span.first_token(engine.name if engine else None)
+        span.note_finish(0, delta.finish_reason)
 
-    def end(self, their_id: str, output_tokens: int) -> None:
-        """An abort is no error, as that is also how the gateway ends a request at a stop string."""
+    def end(self, their_id: str, outcome: str, usage: Usage) -> None:
+        """A cancel is no error here, as it is also how a gateway ends a request at a stop."""
         if opened := self._open.pop(their_id, None):
-            span, failure = opened.span, opened.failure
-            span.name_generation("text_completion", opened.model, opened.model and opened.adapter)
-            if opened.usage:
-                span.note_usage(opened.usage | {"completion_tokens": output_tokens})
-            if failure is None or failure.is_pause:
-                span.end("paused" if failure else "ok", is_failure=False)
-            else:
-                span.end(failure.fault.value, is_failure=failure.fault is not Fault.REFUSED)
+            opened.span.name_generation("text_completion", opened.model, opened.adapter)
+            opened.span.note_usage(usage)
+            outcome = "ok" if outcome == "cancelled" else outcome
+            opened.span.end(outcome, is_failure=outcome == "engine_failed")

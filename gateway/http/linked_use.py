@@ -15,7 +15,8 @@ class LinkedUse:
     """The other gateway gets each id as it comes, so the ledger follows all of these."""
 
     id: str
-    """The other gateway's id for it."""
+    """That of the client's request. An earlier gateway sends only its own id for the choice."""
+    traceparent: str | None
     account: Account
     adapter: str
     prompt_tokens: int

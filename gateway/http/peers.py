@@ -14,6 +14,7 @@ from gateway.errors import UnavailableError
 from gateway.http.exchange import Exchange
 from gateway.http.sinks.resumable import replica_tag
 from gateway.http.sinks.stream_headers import STREAM_HEADERS
+from gateway.tracing.context import trace_headers
 
 _FORWARDED = "x-tokenwire-forwarded"
 _KEY_HEADERS = ("authorization", "x-api-key")
@@ -56,7 +57,9 @@ async def _holder(peers: str, stream_id: str) -> str | None:
 
 
 async def _relay(exchange: Exchange, url: str) -> None:
-    headers = {_FORWARDED: "1", "x-request-id": exchange.id}
+    headers = {_FORWARDED: "1", "x-request-id": exchange.id} | trace_headers(
+        *exchange.trace_context
+    )
     for name in ("last-event-id", *(_KEY_HEADERS if exchange.owner else ())):
         if value := exchange.header(name.encode()):
             headers[name] = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gateway.errors import OVERFLOW
+from gateway.generation.generation import CLIENT_LEFT
 from gateway.http.exchange import Exchange
 from gateway.protocols.registry import CHAT_PROTOCOLS, COMPLETION_PROTOCOLS
 
@@ -17,7 +18,7 @@ _OPERATIONS = {protocol.path: "text_completion" for protocol in COMPLETION_PROTO
     for protocol in CHAT_PROTOCOLS
     for prefix in ("", _IN_CONVERSATION)
 }
-_CLIENTS_DOING = frozenset({"disconnected", "cancelled", "slow_reader", OVERFLOW})
+_CLIENTS_DOING = CLIENT_LEFT | {"slow_reader", OVERFLOW}
 """The outcomes that are no failure of the server's, although their status may be 200."""
 
 

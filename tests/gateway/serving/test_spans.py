@@ -8,7 +8,7 @@ from unittest import mock
 import msgspec
 import pytest
 
-from gateway.engines.base import Delta, EngineRequest, Sampling
+from gateway.engines.base import Delta, EngineRequest, Sampling, TokenInfo
 from gateway.engines.link_messages import PATH, VERSION
 from gateway.tracing.context import NO_TRACE
 from gateway.tracing.spans import MAX_EVENTS_OF_A_KIND, MAX_TEXT_LENGTH
@@ -87,7 +87,7 @@ def until(gateway, condition):
 
 
 def test_a_chat_has_the_conventions_attributes(gateway, engine, spans):
-    engine.script = [Delta("", [7], cached_tokens=2), 8, END]
+    engine.script = [Delta("", [7], infos=[TokenInfo(0, [])], cached_tokens=2), 8, END]
     settings = {"temperature": 0.5, "top_k": 3, "seed": -7, "presence_penalty": 1, "n": 2}
     headers = TRACED | {"tracestate": "a=1", "x-request-id": "mine"}
     path = "/conversations/run-1/v1/chat/completions"
@@ -118,6 +118,7 @@ def test_a_chat_has_the_conventions_attributes(gateway, engine, spans):
         "gen_ai.usage.input_tokens": reply["usage"]["prompt_tokens"],
         "gen_ai.usage.output_tokens": 6,
         "gen_ai.usage.cache_read.input_tokens": 2,
+        "gen_ai.usage.reasoning.output_tokens": 0,
         "http.request.method": "POST",
         "http.route": "/conversations/{conversation_id}/v1/chat/completions",
         "http.response.status_code": 200,
@@ -273,7 +274,9 @@ def test_an_unsampled_trace_reaches_the_engine_and_no_collector(gateway, engine,
 def test_each_request_on_a_link_has_a_span_and_the_link_has_none(gateway, engine, spans):
     def request(name, **fields):
         sampling = Sampling(max_tokens=3)
-        return EngineRequest(id=name, sampling=sampling, client_id=name, **{"prompt": [5]} | fields)
+        return EngineRequest(
+            id=name[:3], sampling=sampling, client_id=name, **{"prompt": [5]} | fields
+        )
 
     link = gateway.open_websocket(PATH, f"version={VERSION}")
     link.send(msgspec.msgpack.encode([request("whole", tracestate="a=1", **TRACED)]))
@@ -287,15 +290,16 @@ def test_each_request_on_a_link_has_a_span_and_the_link_has_none(gateway, engine
     names = ("tokenwire.request.id", "error.type", "gen_ai.usage.output_tokens")
     assert [(*map(span.attributes.get, names), span.has_failed) for span in found] == [
         ("whole", None, 3, False),
-        ("refused", "refused", None, False),
-        ("broken", "broke", 0, True),
-        ("aborted", None, 1, False),
+        ("refused", "engine_refused", None, False),
+        ("broken", "engine_failed", None, True),
+        ("aborted", "disconnected", 1, False),
     ]
     whole, sent = found[0], engine.requests[0]
     assert (whole.name, whole.parent_id) == ("text_completion toy", PARENT)
     assert whole.attributes["gen_ai.response.finish_reasons"] == ["length"]
     assert (sent.traceparent, sent.tracestate) == (f"00-{TRACE}-{whole.id}-01", "a=1")
     assert engine.last.tracestate is None
+    assert gateway.lines[0].items() >= {"request_id": "whole", "trace_id": TRACE}.items()
 
 
 @pytest.mark.parametrize("is_on", [True, False])
