@@ -82,9 +82,19 @@ async def resolve(url: str, *, every_family: bool = False) -> set[str]:
     )
     addresses = {str(record[4][0]) for record in records}
     hosts = {address for address in addresses if ":" not in address}
-    if every_family or not hosts:  # A dual-stack engine has two addresses, and must count once.
-        hosts |= {f"[{address}]" for address in addresses - hosts}
+    ipv6_hosts = {f"[{address}]" for address in addresses - hosts}
+    # A dual-stack engine has two addresses, and must count once.
+    if every_family:
+        hosts |= ipv6_hosts
+    elif ipv6_hosts and not any(_has_route(host, port) for host in hosts):
+        hosts = ipv6_hosts
     return {f"http://{host}:{port}{parts.path}" for host in hosts}
+
+
+def _has_route(ipv4_address: str, port: int) -> bool:
+    """False on a machine with only IPv6. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex((ipv4_address, port)) == 0
 
 
 class Server:
