@@ -28,6 +28,10 @@ class Team:
     weight: float = 1.0
     """Its share of engines that are full, against the other teams' weights."""
 
+    @property
+    def has_rates(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute)
+
     @staticmethod
     def of_key(digest: str) -> Team:
         """The team of a key that stands alone, from the key's SHA-256 in hex."""

@@ -126,6 +126,8 @@ class Generation:
         """A request with output is billable. `owes_prompt` decides for one with none."""
         self._output_at_end = self._count_output()
         self._is_billable = owes_prompt or self._output_at_end > 0
+        if on_end := self.job.on_end:
+            on_end(self._output_at_end if self._is_billable else None)
 
     def _cached_tokens(self) -> int | None:
         """A prompt counts once, by its least count, as its choices find each other's work."""

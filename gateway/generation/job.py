@@ -42,6 +42,8 @@ class Job:
     """The client's name for the run that the job belongs to, for the scheduler."""
     while_held: Callable[[], Coroutine[Any, Any, None]] | None = None
     """Runs for as long as the scheduler holds any of its choices, and is then cancelled."""
+    on_end: Callable[[int | None], None] | None = None
+    """Hears how many ids were sampled, or None if no engine worked on it to any purpose."""
     needs_logprobs: bool = True
     """False if no client asked for them, so that an engine may leave them out."""
     wants_masks: bool = False

@@ -12,6 +12,7 @@ from gateway.http.exchange import Exchange
 from gateway.http.linked_use import LinkedUse
 from gateway.http.request_span import end_span
 from gateway.serving.metrics import Metrics
+from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
 
 MAX_LABEL_LETTERS = 256
@@ -22,12 +23,18 @@ _WITHOUT_FAULT = CLIENT_LEFT | {"ok"}
 class Accounting:
     """Adds each request that has ended to the ledger, to the metrics and to the request log."""
 
-    def __init__(self, ledger: Ledger, metrics: Metrics, request_log: RequestLog) -> None:
+    def __init__(
+        self, ledger: Ledger, metrics: Metrics, request_log: RequestLog, rates: RateLimits
+    ) -> None:
+        self.rates = rates
+        """Whoever starts a generation asks these first."""
         self._ledger = ledger
         self._metrics = metrics
         self._request_log = request_log
 
     def account(self, exchange: Exchange) -> None:
+        if exchange.charge:  # If its generation never started, it is still open.
+            exchange.charge.settle(None)
         if exchange.outcome not in _WITHOUT_FAULT and not self._ledger.is_followed(exchange):
             exchange.usage = {}  # An error is all that its client got.
         line = _line(exchange, exchange.id, exchange.outcome, exchange.arrived)
@@ -48,7 +55,10 @@ class Accounting:
         if request.adapter:
             line["adapter"] = request.adapter
         _add_trace_id(line, request.traceparent)
-        self._enter(request, request.account, request.usage(outcome), line)
+        usage = request.usage(outcome)
+        if request.on_end:
+            request.on_end(request.output_tokens if usage else None)
+        self._enter(request, request.account, usage, line)
 
     def _enter(self, request: object, account: Account, usage: Usage, line: dict[str, Any]) -> None:
         team, model = account

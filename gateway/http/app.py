@@ -16,6 +16,7 @@ from gateway.http.direct_dispatch import DirectDispatch
 from gateway.http.exchange import Exchange
 from gateway.protocols.registry import error_shape_of
 from gateway.serving.json_text import to_json
+from gateway.serving.rates.limits import RATE_HEADERS
 
 _SUMMARY = "Give a prompt as text or token ids, and stream back ids, text or both."
 _EXPOSED = [
@@ -26,6 +27,7 @@ _EXPOSED = [
     "x-ignored-fields",
     "x-conversation-turn",
     "x-conversation-reason",
+    *RATE_HEADERS,
 ]
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 """FastAPI would add spans of its own once vLLM sets a provider, with a stream's id in their URL."""

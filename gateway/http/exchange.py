@@ -21,6 +21,7 @@ from gateway.http.connection import SCOPE_KEY, Connection
 from gateway.http.limits import HttpLimits
 from gateway.pacing import take_turn
 from gateway.serving.json_text import new_id
+from gateway.serving.rates.limits import Charge
 from gateway.team import ANYONE
 from gateway.tracing.context import NO_TRACE, TraceContext
 
@@ -45,6 +46,7 @@ class Exchange:
         "adapter",
         "arrived",
         "budget",
+        "charge",
         "has_valid_key",
         "headers",
         "held_seconds",
@@ -90,6 +92,8 @@ class Exchange:
         self.outcome = "ok"
         self.usage: Usage = {}
         """What its team is billed for."""
+        self.charge: Charge | None = None
+        """What it has taken from its team's rates, if the team has any."""
         self.held_seconds: float | None = None
         """How long the scheduler held it, if it did."""
         self.outlives_reply = False
@@ -193,6 +197,8 @@ class Exchange:
             await self._send(message)
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        if self.charge and status == 200:
+            headers = {**headers, **self.charge.headers}
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": pairs})
 

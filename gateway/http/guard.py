@@ -16,6 +16,7 @@ from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
 from gateway.protocols.registry import error_shape_of
 from gateway.serving.json_text import to_json
+from gateway.serving.rates.limits import OverRateError
 
 if TYPE_CHECKING:
     from gateway.tracing.spans import Tracer
@@ -91,5 +92,7 @@ async def _answer_failure(exchange: Exchange, caught: Exception) -> None:
         exchange.status, exchange.outcome = refusal.status, refusal.code
     else:
         headers = _EXTRA_HEADERS.get(error.status, {})
+        if isinstance(error, OverRateError):
+            headers = error.headers
         shape = error_shape_of(exchange.scope["path"], exchange.headers)
         await exchange.reply(to_json(shape(error)), error.status, headers)

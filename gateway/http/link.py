@@ -149,7 +149,7 @@ class Link:
                 try:
                     if not self._exchange.has_valid_key():
                         raise ApiError(401, "invalid_api_key", "The link's API key was revoked.")
-                    self._submit(command.id, await self._plan(command))
+                    await self._charge_and_submit(command.id, await self._plan(command))
                 except ApiError as error:
                     self._refuse(command.id, error)
 
@@ -226,6 +226,19 @@ class Link:
         self._held_bytes = wanted
         return True
 
+    async def _charge_and_submit(self, their_id: str, job: Job) -> None:
+        team = self._exchange.team
+        if not team.has_rates:
+            self._submit(their_id, job)
+            return
+        charge = await self._accounting.rates.admit(team, job)
+        job.on_end = charge.settle
+        try:
+            self._submit(their_id, job)
+        finally:
+            if their_id not in self._running:
+                charge.settle(None)
+
     def _submit(self, their_id: str, job: Job) -> None:
         """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""
         budget, admission = self._exchange.budget, self._runtime.admission
@@ -257,6 +270,7 @@ class Link:
             account=(self._exchange.team.name, self._model.name),
             adapter=request.adapter or "",
             prompt_tokens=job.prompt_tokens,
+            on_end=job.on_end,
         )
         self._runtime.counters.ledger.follow(use, use.account, use.progress)
         running = self._running[their_id] = _LinkedRequest(

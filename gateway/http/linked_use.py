@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -20,6 +21,8 @@ class LinkedUse:
     account: Account
     adapter: str
     prompt_tokens: int
+    on_end: Callable[[int | None], None] | None
+    """Its job's."""
     output_tokens: int = 0
     cached_tokens: int | None = None
     has_reached_engine: bool = False

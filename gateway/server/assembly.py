@@ -47,6 +47,7 @@ from gateway.scheduling.scheduler import Scheduler
 from gateway.serving.health import HealthChecks
 from gateway.serving.metrics import Metrics
 from gateway.serving.models import Models, ServedModel
+from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
 from gateway.serving.startup import OwnEngineOptions, run_own_engine, run_upstreams
 from gateway.serving.upstreams import UpstreamOptions
@@ -79,6 +80,7 @@ class Gateway:
             self._store_limits,
             settings.conversation_namespace,
         )
+        self.rates = RateLimits(settings.store)
         self.request_log = RequestLog()
         self.metrics = Metrics(
             self.counters,
@@ -87,8 +89,11 @@ class Gateway:
             stored_replies=self.conversations.replies.outcomes,
             request_log=self.request_log,
             keyring=self.keyring,
+            rates=self.rates,
         )
-        self.accounting = Accounting(self.counters.ledger, self.metrics, self.request_log)
+        self.accounting = Accounting(
+            self.counters.ledger, self.metrics, self.request_log, self.rates
+        )
         self.clients = Clients(
             HttpLimits(
                 max_body_bytes=settings.max_body_bytes,
@@ -128,7 +133,9 @@ class Gateway:
     def make_app(self) -> FastAPI:
         settings, models = self._settings, self.models
         routers = [
-            generating.make_router(models, self.conversations, self.resumable, self.background),
+            generating.make_router(
+                models, self.conversations, self.resumable, self.background, self.rates
+            ),
             streams.make_router(self.resumable, settings.peers),
             conversations.make_router(models),
             samples.make_router(models, self.conversations, self.keyring),

@@ -66,6 +66,7 @@ class GatewayProcess:
                 task.cancel()
             await asyncio.gather(engines, *chores, return_exceptions=True)
             await gateway.conversations.close()
+            await gateway.rates.counting.close()
             gateway.request_log.close()
             if self._export:
                 self._export.close()

@@ -17,6 +17,7 @@ from gateway.generation.counters import BOUNDS, Counters
 from gateway.generation.ledger import Totals
 from gateway.keys.keyring import Keyring
 from gateway.serving.models import Models, ServedModel
+from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
 from gateway.team import ANYONE, Team
 
@@ -58,6 +59,7 @@ class Metrics(Collector):
         stored_replies: Counter[str],
         request_log: RequestLog,
         keyring: Keyring,
+        rates: RateLimits,
     ) -> None:
         self.requests: Counter[tuple[str, str, str, str]] = Counter()
         """By route, outcome, team and model."""
@@ -67,6 +69,7 @@ class Metrics(Collector):
         self._stored_replies = stored_replies
         self._request_log = request_log
         self._keyring = keyring
+        self._rates = rates
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -90,6 +93,9 @@ class Metrics(Collector):
         are_ok = {(option,): file.is_ok for option, file in self._keyring.files.items()}
         description = "1 while the file on disk is the one in force."
         yield _gauge("key_file_ok", description, ("option",), are_ok)
+        description = "1 while this replica counts rates by itself, as the store has failed."
+        is_alone = self._rates.counting.has_lost_store
+        yield GaugeMetricFamily("tokenwire_rates_enforced_alone", description, is_alone)
         yield from self._scheduling()
         yield from self._engines()
         yield from self._caches()

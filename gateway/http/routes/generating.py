@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -23,11 +24,15 @@ from gateway.protocols.registry import CHAT_PROTOCOLS, COMPLETION_PROTOCOLS
 from gateway.serving.chat_turn import ChatTurn, run_chat_turn
 from gateway.serving.completion import CompletionInput, plan_completion
 from gateway.serving.counting import prompt_ids
+from gateway.serving.encoding import Answer
 from gateway.serving.ignored import ignored_header
 from gateway.serving.json_text import to_json
 from gateway.serving.keeping import Recall
 from gateway.serving.models import Models, ServedModel
+from gateway.serving.rates.limits import RateLimits
 from gateway.serving.recalling import recall
+
+Send = Callable[[Exchange, Answer], Awaitable[None]]
 
 
 def make_router(
@@ -35,8 +40,21 @@ def make_router(
     conversations: Conversations,
     resumable: ResumableStreams,
     background: BackgroundResponses,
+    rates: RateLimits,
 ) -> APIRouter:
     router = new_router()
+
+    def sender(send: Send, exchange: Exchange) -> Callable[[Answer], Awaitable[None]]:
+        """Gives what sends the request's answer, if its team's rates allow it."""
+        if not exchange.team.has_rates:
+            return partial(send, exchange)
+        rates.refuse_early(exchange.team, exchange.work_size)
+        return partial(send_charged, send, exchange)
+
+    async def send_charged(send: Send, exchange: Exchange, answer: Answer) -> None:
+        exchange.charge = await rates.admit(exchange.team, answer.job)
+        answer.job.on_end = exchange.charge.settle
+        await send(exchange, answer)
 
     def add_completion(protocol: WireProtocol[Any, CompletionInput]) -> None:
         async def complete(request: Request, body: Any) -> None:
@@ -48,8 +66,8 @@ def make_router(
             model = await models.find(completion.options.model, exchange)
             _name_the_run(completion.options, exchange)
             request_id = exchange.header(b"x-request-id")
-            answer = await plan_completion(completion, model, exchange, request_id)
-            await (resumable.answer if completion.is_resumable else send_answer)(exchange, answer)
+            send = sender(resumable.answer if completion.is_resumable else send_answer, exchange)
+            await send(await plan_completion(completion, model, exchange, request_id))
 
         add_post(router, complete, protocol.request_schema, **_described(protocol))
 
@@ -73,7 +91,7 @@ def make_router(
                     turn, model, chain = await recalled(protocol.decode(body), exchange, hold)
                     answer = background.answer if turn.is_background else send_answer
                     conversation = conversation_of(request, conversations, model)
-                    send = partial(answer, exchange)
+                    send = sender(answer, exchange)
                     await run_chat_turn(turn, model, exchange, send, conversation, chain)
                 except ApiError as error:
                     if exchange.status or not (events := protocol.refusal_events(body, error)):

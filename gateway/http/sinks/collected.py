@@ -24,5 +24,6 @@ class CollectedReply(ConnectedReply):
         listed = list(choices) if count == 1 else encoder.long_values.one_by_one(choices)
         if answer.commit:
             await answer.commit(self._usage())
+        await self._wait_for_charge()
         reply = encoder.collected(listed, self._usage())
         await send_json(self._exchange, reply, encoder.long_values, answer.headers)

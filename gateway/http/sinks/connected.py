@@ -75,6 +75,11 @@ class ConnectedReply:
         except ApiError as error:
             self._generation.end(error)
 
+    async def _wait_for_charge(self) -> None:
+        """So that the client's next request finds this output counted, on whichever replica."""
+        if charge := self._exchange.charge:
+            await charge.settled()
+
     def _usage(self) -> Usage:
         return self._generation.usage() | self._answer.more_usage()
 

@@ -115,6 +115,7 @@ class StreamedReply(ConnectedReply):
                 await self._write(self._last_events)
         if error:
             exchange.outcome = error.code
+        await self._wait_for_charge()
         usage = self._generation.billable(self._usage()) if error else self._usage()
         await self._write([self._encoder.ending(usage, error)])
         await exchange.end(self._take_unwritten())  # A short reply goes in this one write.

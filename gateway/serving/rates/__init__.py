@@ -1,0 +1,1 @@
+"""Teams' requests and tokens a minute."""
