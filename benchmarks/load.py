@@ -80,7 +80,7 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
 
 
-async def run_all(port, path, bodies, concurrency, ramp=0.0):
+async def run_all(port, path, bodies, concurrency, ramp=0.0, key=None):
     """Send every body, `concurrency` at a time. The connections start over `ramp` seconds."""
     queue = [json.dumps(body, ensure_ascii=False).encode() for body in reversed(bodies)]
     path_of = path if callable(path) else lambda: path
@@ -91,7 +91,7 @@ async def run_all(port, path, bodies, concurrency, ramp=0.0):
         connection = await Connection.open(port)
         try:
             while queue:
-                replies.append(await connection.post(path_of(), queue.pop()))
+                replies.append(await connection.post(path_of(), queue.pop(), key))
         finally:
             connection.close()
 
