@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass
 
 from gateway.generation.job import Usage
@@ -27,6 +26,9 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+
+    def copy(self) -> Totals:
+        return Totals(self.requests, self.prompt_tokens, self.cached_tokens, self.completion_tokens)
 
 
 class Ledger:
@@ -55,7 +57,7 @@ class Ledger:
                 totals.cached_tokens += details["cached_tokens"]
 
     def read(self) -> defaultdict[Account, Totals]:
-        accounts = defaultdict(Totals, {key: copy(ended) for key, ended in self._ended.items()})
+        accounts = defaultdict(Totals, {key: t.copy() for key, t in self._ended.items()})
         for account, progress in self._open.values():
             prompt, output = progress()
             totals = accounts[account]

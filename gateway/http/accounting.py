@@ -89,6 +89,6 @@ def _line(exchange: Exchange, request_id: str, outcome: str, arrived: float) -> 
         "outcome": outcome,
         "seconds": round(monotonic() - arrived, 4),
     }
-    if exchange.owner:
-        line["key"] = exchange.owner[:8]
+    if exchange.key_digest:
+        line["key"] = exchange.key_digest[:8]
     return line

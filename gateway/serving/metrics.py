@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from gateway.generation.admission import Admission
 from gateway.generation.counters import BOUNDS, Counters
-from gateway.generation.ledger import Totals
+from gateway.generation.ledger import Account, Totals
 from gateway.keys.keyring import Keyring
 from gateway.serving.models import Models, ServedModel
 from gateway.serving.rates.limits import RateLimits
@@ -47,7 +48,29 @@ _REPORTED = {
 }
 
 
-class Metrics(Collector):
+@dataclass(eq=False)
+class Snapshot(Collector):
+    """The metrics at one moment. A thread may write them out, which is long work for many teams."""
+
+    accounts: Mapping[Account, Totals]
+    requests: Mapping[tuple[str, str, str, str], int]
+    others: list[Metric]
+
+    def render(self) -> bytes:
+        registry = CollectorRegistry(auto_describe=False)
+        registry.register(self)
+        return generate_latest(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, field, description in _USAGE:
+            counts = {key: getattr(totals, field) for key, totals in self.accounts.items()}
+            yield _counter(name, description, ("team", "model"), counts)
+        labels = "route", "outcome", "team", "model"
+        yield _counter("requests", "Requests that have ended.", labels, self.requests)
+        yield from self.others
+
+
+class Metrics:
     """Shows the counters, and the state of the streams and engines, to Prometheus."""
 
     def __init__(
@@ -70,20 +93,19 @@ class Metrics(Collector):
         self._request_log = request_log
         self._keyring = keyring
         self._rates = rates
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return self.snapshot().render()
 
-    def collect(self) -> Iterator[Metric]:
+    def snapshot(self) -> Snapshot:
+        others = [*self._process.collect(), *self._others()]
+        return Snapshot(self._accounts(), dict(self.requests), others)
+
+    def _others(self) -> Iterator[Metric]:
         yield from self._latencies()
-        yield from self._usage()
         yield GaugeMetricFamily("tokenwire_streams", "Choices in flight.", self._admission.streams)
         yield GaugeMetricFamily("tokenwire_tasks", "asyncio tasks.", len(asyncio.all_tasks()))
-        labels = "route", "outcome", "team", "model"
-        yield _counter("requests", "Requests that have ended.", labels, self.requests)
         yield _by_result(
             "failovers", "What became of streams whose engine failed.", self._counters.failovers
         )
@@ -110,16 +132,14 @@ class Metrics(Collector):
                 metric.add_metric((model,), buckets, seconds.total)
             yield metric
 
-    def _usage(self) -> Iterator[Metric]:
+    def _accounts(self) -> Mapping[Account, Totals]:
         """An account shows as 0 before its first use, or `increase()` would miss that use."""
         accounts, unused = self._counters.ledger.read(), Totals()
         for team in self._keyring.teams.values() if self._keyring.is_required else [ANYONE]:
             for model in self._models:
                 if _may_use(team, model):
                     accounts.setdefault((team.name, model.name), unused)
-        for name, field, description in _USAGE:
-            counts = {account: getattr(totals, field) for account, totals in accounts.items()}
-            yield _counter(name, description, ("team", "model"), counts)
+        return accounts
 
     def _scheduling(self) -> Iterator[Metric]:
         figures = {(model.name,): model.dispatcher.figures() for model in self._models}

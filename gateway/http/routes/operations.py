@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -33,7 +35,7 @@ def make_router(models: Models, admission: Admission, metrics: Metrics) -> APIRo
     @router.get("/metrics", response_class=PlainTextResponse, name="metrics")
     async def read_metrics(request: Request) -> Response:
         """In Prometheus' text format."""
-        text = metrics.render()
+        text = await asyncio.to_thread(metrics.snapshot().render)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
