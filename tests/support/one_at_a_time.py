@@ -9,8 +9,8 @@ from tests.support.memory_gateway import MemoryGateway
 class OneAtATime(Scheduler):
     """Holds a request while every engine has one. `calls` has what it was told, in order."""
 
-    def __init__(self, max_hold, *, follows_prefixes):
-        super().__init__(max_hold, follows_prefixes=follows_prefixes)
+    def __init__(self, max_hold, **options):
+        super().__init__(max_hold, **options)
         self.max_hold = max_hold
         self.calls = []
         self.tickets = []
