@@ -13,8 +13,8 @@ CAPACITY = 100_000
 class Pool:
     """A scheduler whose engines have just lost histories, unless they really kept them."""
 
-    def __init__(self, engines=1, max_hold=480, kept=False):
-        self.scheduler, self.now, self._kept = Scheduler(max_hold), 0, kept
+    def __init__(self, engines=1, max_hold=480, kept=False, weights=None):
+        self.scheduler, self.now, self._kept = Scheduler(max_hold, weights=weights), 0, kept
         self.engines = [StatedEngine(f"engine-{index}") for index in range(engines)]
         for engine in self.engines:
             engine.report = CacheReport(CAPACITY, 0, 0, 0)
@@ -137,6 +137,20 @@ def test_another_key_gets_its_share_at_once_and_no_more():
     assert all(pool.send(i + 1, 20_000, owner="rollouts").engine is None for i in range(50))
     chats = [pool.send(60 + i, 20_000, owner="chat") for i in range(3)]
     assert [ticket.engine is not None for ticket in chats] == [True, True, False]
+
+
+def test_room_goes_to_teams_by_their_weights_as_they_are_now():
+    weights = {}
+    pool = Pool(weights=weights)
+    running = pool.fill(owner="light")
+    running += [pool.send(200 + i, 20_000, may_wait=False, owner="heavy") for i in range(4)]
+    held = [pool.send(300 + i, 2_000, owner=("light", "heavy")[i % 2]) for i in range(100)]
+    assert all(ticket.engine is None for ticket in held)
+    weights["heavy"] = 3
+    for ticket in running:
+        pool.end(ticket)
+    owners = [ticket.owner for ticket in pool.released(after=20)]
+    assert owners.count("heavy") / owners.count("light") == pytest.approx(3, abs=0.2)
 
 
 def test_a_retry_keeps_its_place_and_its_deadline_once():

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.agent_runs import CACHE_TOKENS, SHARED_TOKENS, Case, Crowd, Turn, made_up_runs
 from benchmarks.simulation.world import World
+from gateway.scheduling.scheduler import Scheduler
 
 RUNS = [[turn._replace(pause=min(turn.pause, 60)) for turn in run] for run in made_up_runs()]
 AGENTS = Crowd(24, RUNS, SHARED_TOKENS)
@@ -91,3 +92,11 @@ def test_half_of_what_fits_gives_a_ratio_of_about_a_half(replicas):
         world.clock.at(second, sample)
     world.play(1800, warm_up=600)
     assert 0.3 < statistics.median(ratios) < 0.65
+
+
+def test_teams_of_weights_three_and_one_get_about_three_turns_to_one():
+    turns = [Turn(3, 30_000 + 300 * i, 29_700 + 300 * i if i else 0, 100) for i in range(12)]
+    world = World(Case([Crowd(28, [turns], 200)] * 2), 480)
+    world.gateways[0].scheduler = Scheduler(480, weights={"key-0": 3})
+    heavy, light = map(len, world.play(600, warm_up=600).waits)
+    assert 2.5 < heavy / light < 3.5
