@@ -96,7 +96,8 @@ class _Account:
             self.cost += other.cost
             self.children |= other.children
             other.cost, other.replies, other.children = 0, OrderedDict(), {}
-        self.replies = OrderedDict(sorted(replies.items(), key=lambda item: item[1].used))
+        in_order = sorted(replies, key=lambda reply_id: replies[reply_id].used)
+        self.replies = OrderedDict((reply_id, replies[reply_id]) for reply_id in in_order)
 
     def oldest(self) -> str:
         return next(iter(self.replies))
@@ -193,7 +194,10 @@ class MemoryReplies:
         for key in heirs.keys() & self._accounts.keys():
             joining[heirs[key]].append(self._accounts.pop(key))
         for heir, accounts in joining.items():
-            self._accounts[heir].absorb(accounts)
+            if heir not in self._accounts:
+                self._accounts[heir] = accounts.pop()
+            if accounts:
+                self._accounts[heir].absorb(accounts)
 
     def stand_alone(self, key: str) -> None:
         self._heirs.pop(key, None)

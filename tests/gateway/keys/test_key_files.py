@@ -81,6 +81,11 @@ def test_a_digest_stands_for_its_key_in_every_source(path, tmp_path, entry):
         ('[b]\nkeys = [" "]', 9, "a key is empty"),
         (f'[b]\nkeys = "{SECRET}"', 9, "keys must be a list"),
         ('[b]\nkeys = [\n"two",\n12345]', 11, "keys must be a list"),
+        (
+            "[b] # [\nmodels = ['#[', '''\n]''']\n'keys' = [ # ,\n'two', [\n1]]",
+            12,
+            "must be a list",
+        ),
         ("[b]\nweight = 2", 8, "has no keys"),
         ("max_stream = 2\nweight = 1", 8, "the nearest is max_streams"),
         (f"{SECRET} = true", 8, "unknown field"),
