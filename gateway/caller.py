@@ -29,6 +29,8 @@ class Caller(Protocol):
     team: Team
     key_digest: str
     """Of its own API key, or "". That was its owner before the key joined a team."""
+    is_admin: bool
+    """Whether it sent the admin key, to a route that takes it."""
     model: str
     """The first served name of the model that it asked for, once that is found."""
     adapter: str

@@ -84,7 +84,7 @@ class Settings(LoadSettings):
     """The options, from the command line or the environment. A field's docstring is its help."""
 
     model: str | None = None
-    """A Hub name or a folder. With --upstream it is discovered if left out."""
+    """A Hub name or a folder. With --upstream: the only model to serve. Default: all of them."""
     engine: Literal["local", "vllm"] | None = None
     """The engine that this process runs. Default: vllm if it is installed and has a GPU."""
     upstream: Urls = []
@@ -93,6 +93,8 @@ class Settings(LoadSettings):
     """The key that upstreams ask for."""
     upstream_admin_key: str | None = None
     """The key that upstreams ask for on their control routes. Default: --upstream-api-key."""
+    models: FilePath | None = None
+    """A TOML file that gives each model of --upstream its own tokenizer, template and so on."""
     tokenizer: str | None = None
     """A Hub name or a folder, if the tokenizer is not the model's."""
     served_model_name: str | None = None

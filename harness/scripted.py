@@ -68,6 +68,7 @@ class ScriptedVllm(ScriptedControls):
         self.host, self.port = host, port or free_port()
         self.url = f"http://{host}:{self.port}"
         self.root = str(folder)
+        self.names = ["toy"]
         self.tokenizer = tokenizer
         self.context = 4096
         self.key = None
@@ -172,9 +173,10 @@ class ScriptedVllm(ScriptedControls):
         if (reply := await self.control(request)) is not None:
             return reply
         if request.path == "/v1/models":
-            base = {"id": "toy", "root": self.root, "parent": None, "max_model_len": self.context}
-            adapters = [{"id": name, "root": name, "parent": "toy"} for name in self.adapters]
-            return web.json_response({"data": [base, *adapters]})
+            base = {"root": self.root, "parent": None, "max_model_len": self.context}
+            cards = [base | {"id": name} for name in self.names]
+            cards += [{"id": name, "root": name, "parent": self.names[0]} for name in self.adapters]
+            return web.json_response({"data": cards})
         if request.path == "/tokenize":
             text = (await request.json())["prompt"]
             ids = self.tokenizer.encode(text, add_special_tokens=False)

@@ -81,6 +81,7 @@ class VersionRequest(Schema):
     model_config = _example(new_version="step-7")
 
     new_version: Name
+    model: str | None = None
 
 
 class LoadAdapterRequest(Schema):
@@ -93,6 +94,8 @@ class LoadAdapterRequest(Schema):
     load_inplace: bool = False
     """Replace the adapter that has this name."""
     is_3d_lora_weight: Annotated[bool, only(False)] = False
+    model: str | None = None
+    """The model to load it on."""
 
 
 class UnloadAdapterRequest(Schema):
@@ -103,6 +106,7 @@ class UnloadAdapterRequest(Schema):
     lora_name: Name
     lora_int_id: int | None = None
     """As in vLLM, the name alone decides."""
+    model: str | None = None
 
 
 class InitTransferRequest(Schema):

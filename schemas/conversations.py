@@ -115,12 +115,14 @@ class ExportQuery(BaseModel, extra="forbid"):
 
     owner: Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")] | None = None
     team: Annotated[str, Field(max_length=256)] | None = None
+    model: str | None = None
     mask_shared: bool = False
 
 
 class ListQuery(BaseModel, extra="forbid"):
     """The query of `GET /conversations`."""
 
+    model: str | None = None
     prefix: Annotated[str, Field(max_length=256)] = ""
     team: Annotated[str, Field(max_length=256)] | None = None
     kind: Literal["conversations", "replies"] = "conversations"

@@ -85,6 +85,11 @@ class ModelCard(BaseModel):
     parent: str | None
     """The base model, for a LoRA adapter."""
     max_model_len: int
+    served_model: str | None
+    """The model's first name, which its aliases and adapters share.
+
+    This and `parent` are null for a team that may use only the adapter.
+    """
 
     # As Anthropic's clients read it.
     type: Literal["model"] = "model"

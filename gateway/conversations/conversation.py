@@ -95,9 +95,11 @@ class Conversation:
 
     async def exists(self) -> bool:
         """As a conversation, or as a stored reply."""
-        await self._find()
-        store, replies = self.conversations.store, self.conversations.replies
-        return await store.renew(self.name) or bool(await replies.use(self.owner, self.id))
+        namespace = await self._find()
+        if await self.conversations.store.renew(self.name):
+            return True
+        with self.caller.holding() as hold:
+            return await self.conversations.replies.is_in(self.owner, self.id, namespace, hold)
 
     async def annotate(self, turn: str | None, metadata: dict[str, Any]) -> Metadata:
         """Merge `metadata` into the conversation's or a turn's, and give the result."""

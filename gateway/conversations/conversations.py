@@ -35,12 +35,12 @@ _CLOSING_SECONDS = 3
 class Conversations:
     """All conversations of one gateway: their store, and the turns that are under way."""
 
-    def __init__(self, address: str, limits: StoreLimits, namespace: str | None = None) -> None:
-        """`address` is `--store`, and `namespace` is `--conversation-namespace`."""
+    def __init__(self, address: str, limits: StoreLimits) -> None:
+        """`address` is `--store`."""
         self.is_on = address != "none"
         self.limits = limits
         reply_outcomes = Counter[str]()
-        self.store = _make_store(address, limits, reply_outcomes, namespace)
+        self.store = _make_store(address, limits, reply_outcomes)
         self.replies = Replies(self.store.replies, reply_outcomes)
         self.joining = Joining(self.store)
         self._answering: Counter[tuple[str, str | None]] = Counter()
@@ -169,11 +169,9 @@ async def tree_of(
         tree.clear()
 
 
-def _make_store(
-    address: str, limits: StoreLimits, reply_outcomes: Counter[str], namespace: str | None
-) -> Store:
+def _make_store(address: str, limits: StoreLimits, reply_outcomes: Counter[str]) -> Store:
     if "://" not in address:
         return MemoryStore(limits, reply_outcomes)
     from gateway.conversations.redis_store import RedisStore  # Its library is slow to load.
 
-    return RedisStore(address, limits, reply_outcomes, namespace)
+    return RedisStore(address, limits, reply_outcomes)

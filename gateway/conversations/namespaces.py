@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy
@@ -24,6 +25,8 @@ _LONGEST_TRIMMED = 256
 _LONGEST_REPLY = 16384
 _PROOFS_PER_MISS = 8
 """A few replies miss with the right tokenizer too, such as one that continues a long text."""
+_IDS_MARKED = 4096
+_marks = WeakKeyDictionary[Tokenizer, int]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,20 +36,34 @@ class StoredModel:
     name: str
     path: str
     tokenizer: Tokenizer
+    chosen_namespace: str | None = None
+    """The operator's choice."""
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """Tells models apart in this process, where a name may return with another tokenizer."""
+        tokenizer = self.tokenizer
+        if tokenizer not in _marks:  # A sample, as `vocabulary_digest` would hold the event loop.
+            ids = range(0, tokenizer.vocab_size, tokenizer.vocab_size // _IDS_MARKED + 1)
+            sample = (*map(tokenizer.token_bytes, ids), *tokenizer.added_tokens.items())
+            _marks[tokenizer] = hash((tokenizer.vocab_size, sample))
+        return self.name, _marks[tokenizer]
 
 
 class Namespaces:
-    """Those of a store that ends with its process, in which no name changes its tokenizer.
+    """Those of a store that ends with its process.
 
     A shared store has a subclass, which may raise an `UnavailableError`.
     """
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}
+        self._known: dict[tuple[str, int], str] = {}
 
     async def of(self, model: StoredModel) -> str:
-        is_first = self._names.setdefault(model.path, model.name) == model.name
-        return model.path if is_first else sha256(model.name.encode()).hexdigest()
+        if (key := model.key) not in self._known:
+            is_taken = model.path in self._known.values()
+            self._known[key] = sha256(repr(key).encode()).hexdigest() if is_taken else model.path
+        return self._known[key]
 
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:

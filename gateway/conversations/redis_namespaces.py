@@ -66,29 +66,29 @@ return ""
 class RedisNamespaces(Namespaces):
     """`Namespaces` on which all replicas of one Redis agree."""
 
-    def __init__(self, link: RedisLink, lifetime: int, chosen: str | None) -> None:
+    def __init__(self, link: RedisLink, lifetime: int) -> None:
+        super().__init__()
         self._link = link
         self._script = link.redis.register_script(_CLAIM)
         self._seconds = lifetime + _OUTLASTS_SECONDS
-        self._chosen = chosen or ""
-        self._known: dict[str, str] = {}
-        self._identities: dict[str, str] = {}
-        self._asking: dict[str, tuple[float, asyncio.Task[None]]] = {}
+        self._identities: dict[tuple[str, int], str] = {}
+        self._asking: dict[tuple[str, int], tuple[float, asyncio.Task[None]]] = {}
 
     async def of(self, model: StoredModel) -> str:
         """Only the first use waits. Later checks keep the claim alive, or make a lost one anew."""
-        is_known = model.name in self._known
+        key = model.key
+        is_known = key in self._known
         if not is_known and self._link.is_hung:
             raise StoreDownError
-        since, task = self._asking.get(model.name, (0.0, None))
+        since, task = self._asking.get(key, (0.0, None))
         if task is None or (task.done() and (not is_known or monotonic() > since + _CHECK_SECONDS)):
             task = asyncio.create_task(self._ask(model))
             # Its callers may all have left, and asyncio would log that nobody saw its error.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._asking[model.name] = monotonic(), task
+            self._asking[key] = monotonic(), task
         if not is_known:
             await asyncio.shield(task)
-        return self._known[model.name]
+        return self._known[key]
 
     async def close(self) -> None:
         tasks = [task for _, task in self._asking.values()]
@@ -97,23 +97,24 @@ class RedisNamespaces(Namespaces):
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _ask(self, model: StoredModel) -> None:
-        name = model.name
-        if name not in self._identities:
+        name, key, claim = model.name, model.key, partial(self._claim, model)
+        if key not in self._identities:
             digest = await run_in_thread(partial(vocabulary_digest, model.tokenizer))
-            self._identities[name] = f"{digest} {name}"
-        unique = sha256(self._identities[name].encode()).hexdigest()[:32]
-        if name in self._known:
+            self._identities[key] = f"{digest} {name}"
+        unique = sha256(self._identities[key].encode()).hexdigest()[:32]
+        if key in self._known:
             with suppress(UnavailableError):
-                self._known[name] = await self._claim(name, self._known[name], unique) or unique
+                self._known[key] = await claim(self._known[key], unique) or unique
             return
-        found = await self._claim(name) or await self._claim(name, *await self._free(model), unique)
-        self._known[name] = found or unique
-        if self._chosen not in ("", found):
-            log.error("--conversation-namespace %r belongs to another tokenizer.", self._chosen)
+        found = await claim() or await claim(*await self._free(model), unique)
+        self._known[key] = found or unique
+        if (chosen := model.chosen_namespace) and chosen != found:
+            log.error("--conversation-namespace %r belongs to another tokenizer.", chosen)
         log.info("The conversations of %s are kept under the namespace %r.", name, found)
 
-    async def _claim(self, name: str, *candidates: str) -> str:
-        arguments = [self._identities[name], self._seconds, self._chosen, *candidates]
+    async def _claim(self, model: StoredModel, *candidates: str) -> str:
+        chosen = model.chosen_namespace or ""
+        arguments = [self._identities[model.key], self._seconds, chosen, *candidates]
         with self._link.calling():
             return str((await self._script([_KEY], arguments)).decode())
 

@@ -55,11 +55,10 @@ class RedisStore:
         url: str,
         limits: StoreLimits,
         reply_outcomes: Counter[str],
-        namespace: str | None = None,
     ) -> None:
         self.link = RedisLink(url)
         self.leases = RedisLeases(self.link)
-        self.namespaces = RedisNamespaces(self.link, limits.lifetime, namespace)
+        self.namespaces = RedisNamespaces(self.link, limits.lifetime)
         self._heads = KnownHeads()
         self._lone = LoneKeys()
         self.replies = RedisReplies(self.link, limits, reply_outcomes, self._lone)

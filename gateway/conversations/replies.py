@@ -146,12 +146,16 @@ class Replies:
         """Whether the reply is there to take it."""
         return await self._store.add_to(owner, reply_id, NOTES, note + b"\n", _MOST_NOTE_BYTES)
 
-    async def delete_from(self, owner: str, reply_id: str, namespace: str, hold: Hold) -> bool:
-        """Delete a reply of this model and all that follow it. Says whether it was there."""
+    async def is_in(self, owner: str, reply_id: str, namespace: str, hold: Hold) -> bool:
+        """Whether the reply is there, and is this model's."""
         if not await self.use(owner, reply_id):
             return False
         (fields,) = await self._read(owner, [reply_id], [MODEL], hold)
-        if fields.get(MODEL) != namespace.encode():
+        return fields.get(MODEL) == namespace.encode()
+
+    async def delete_from(self, owner: str, reply_id: str, namespace: str, hold: Hold) -> bool:
+        """Delete a reply of this model and all that follow it. Says whether it was there."""
+        if not await self.is_in(owner, reply_id, namespace, hold):
             return False
         while later := await self._store.after(owner, reply_id, MAX_RECORDS):
             deleted = False

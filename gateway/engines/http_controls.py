@@ -111,6 +111,7 @@ class _HttpControls(Controls, ABC):
     ) -> dict[str, Any]:
         key = self._key(path)
         headers = {"authorization": f"Bearer {key}"} if key else None
+        query = {**(query or {}), **self._server.naming_model}
         try:
             async with await self._server.request(
                 method, path, params=query, json=body, headers=headers

@@ -94,7 +94,7 @@ class LinkEngine(RemoteEngine):
         wishes = "".join(f"&{name}=1" for name in (PACKED_SCORES, CACHE_REPORTS, STATES))
         url = f"{self._server.url}{PATH}?version={VERSION}{wishes}"
         self._socket = socket = await self._server.session.ws_connect(
-            url, max_msg_size=MAX_STEP_BYTES, autoping=False
+            url, params=self._server.naming_model, max_msg_size=MAX_STEP_BYTES, autoping=False
         )
         first = await socket.receive()
         if first.type is not WSMsgType.BINARY:

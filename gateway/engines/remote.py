@@ -36,6 +36,8 @@ class UpstreamCard(msgspec.Struct):
     parent: str | None = None
     max_model_len: int | None = None
     owned_by: str | None = None
+    served_model: str | None = ""
+    """Its model, if the server may have several. None if our key may not use that."""
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -101,13 +103,24 @@ class Server:
     """An upstream's address, and the short requests that check it."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, admin_key: str | None = None
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        admin_key: str | None = None,
+        model: str = "",
     ) -> None:
         self.session = session
         self.admin_key = admin_key
         """For its control routes. With none they get the session's key."""
         self.url = url
         self.name = url.partition("://")[2]
+        self.model = model
+        """The one that we use it for, if it may have several."""
+        self.naming_model = {"model": model} if model else {}
+        """To add to a query or a body."""
+
+    def for_model(self, model: str) -> Server:
+        return Server(self.session, self.url, self.admin_key, model)
 
     async def request(self, method: str, path: str, **options: Any) -> aiohttp.ClientResponse:
         return await self.session.request(method, self.url + path, allow_redirects=False, **options)
@@ -126,9 +139,11 @@ class Server:
     async def cards(self) -> list[UpstreamCard]:
         listing = await self.get("/v1/models")
         try:
-            return msgspec.convert(listing["data"], list[UpstreamCard])
+            cards = msgspec.convert(listing["data"], list[UpstreamCard])
         except (msgspec.ValidationError, KeyError, TypeError):
             raise UnfitError("its /v1/models is not vLLM's or tokenwire's.") from None
+        usable = [card for card in cards if card.served_model is not None]
+        return [card for card in usable if self.model in ("", card.served_model)]
 
     async def _json(self, method: str, path: str, **options: Any) -> Any:
         """The reply, or None if the server will not answer this."""

@@ -32,9 +32,11 @@ _TEXT_BYTES_PER_TOKEN = 2 * _USUAL_BYTES_PER_TOKEN
 """Twice what ordinary text has, so that a long context can always be filled."""
 
 
-def not_served(model: str, served: Iterable[str]) -> ApiError:
-    names = ", ".join(map(repr, served))
-    message = f"The model {quoted(model)} is not served here. Available: {names}."
+def not_served(model: str, served: Iterable[str] = ()) -> ApiError:
+    """`served` has only names that the caller may know."""
+    message = f"The model {quoted(model)} is not served here."
+    if names := ", ".join(map(repr, served)):
+        message += f" Available: {names}."
     return ApiError(404, "model_not_found", message, "model")
 
 
@@ -46,19 +48,23 @@ class Planner:
         self._tokenizer = tokenizer
         self._pool = pool
         self._max_choices = min(max_choices, MAX_CHOICES)
-        fits_context = _TEXT_BYTES_PER_TOKEN * info.context_length
-        tokenizer.limit_texts(
+        self.eos_ids = frozenset(i for i in (tokenizer.eos_id, *info.eos_ids) if i is not None)
+        self.limit_texts()
+
+    def limit_texts(self) -> None:
+        """Fit the tokenizer's limits to this model's context. Other models may share them."""
+        fits_context = _TEXT_BYTES_PER_TOKEN * self._info.context_length
+        self._tokenizer.limit_texts(
             max_bytes=max(fits_context, _TEXT_BYTES),
             max_slow_bytes=max(fits_context, _SLOW_TEXT_BYTES),
         )
-        self.eos_ids = frozenset(i for i in (tokenizer.eos_id, *info.eos_ids) if i is not None)
 
     def adapter_for(self, model: str | None) -> str | None:
         if not model or model in self._info.names:
             return None
         if model in self._pool.adapters:
             return model
-        raise not_served(model, [*self._info.names, *self._pool.adapters])
+        raise not_served(model)
 
     def check_choices(self, count: int) -> None:
         if count > self._max_choices:

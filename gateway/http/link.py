@@ -180,7 +180,8 @@ class Link:
                 return
 
     def _may_stay(self) -> bool:
-        return not self._runtime.admission.draining and self._exchange.has_valid_key()
+        is_over = self._runtime.admission.draining or self._model.has_gone
+        return not is_over and self._exchange.has_valid_key()
 
     async def _report(self) -> None:
         """Also to a gateway with no streams, as it must know of the others' work."""

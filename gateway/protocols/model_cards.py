@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from gateway.errors import ApiError, BadRequestError, quoted
-from gateway.serving.models import Models
+from gateway.caller import Caller
+from gateway.errors import BadRequestError, quoted
+from gateway.serving.models import Models, ServedModel
 from schemas.tokenizer import ModelCard, ModelList
 
 
-def model_list(models: Models, query: Mapping[str, str]) -> dict[str, Any]:
-    """All of them, unless `query` asks for a page by Anthropic's parameters."""
-    cards = list(_cards(models))
+def model_list(models: Models, caller: Caller, query: Mapping[str, str]) -> dict[str, Any]:
+    """All that the caller may use, unless `query` asks for a page by Anthropic's parameters."""
+    cards = [_card(models, caller, *each) for each in models.listed(caller).items()]
     if "after_id" in query:
         cards = cards[_place(cards, query, "after_id") + 1 :]
     if is_backwards := "before_id" in query:
@@ -25,11 +26,8 @@ def model_list(models: Models, query: Mapping[str, str]) -> dict[str, Any]:
     return ModelList(data=page, has_more=has_more, first_id=first_id, last_id=last_id).model_dump()
 
 
-def model_card(models: Models, name: str) -> dict[str, Any]:
-    for card in _cards(models):
-        if card.id == name:
-            return card.model_dump()
-    raise ApiError(404, "model_not_found", f"The model {quoted(name)} is not served here.", "model")
+async def model_card(models: Models, caller: Caller, name: str) -> dict[str, Any]:
+    return _card(models, caller, name, await models.find(name, caller)).model_dump()
 
 
 def _place(cards: list[ModelCard], query: Mapping[str, str], name: str) -> int:
@@ -45,19 +43,18 @@ def _limit(text: str) -> int:
     return int(text)
 
 
-def _cards(models: Models) -> Iterator[ModelCard]:
-    for model in list(models) or [models.default]:  # With none, that says that one is loading.
-        info = model.info
-        parents = dict.fromkeys(info.names) | dict.fromkeys(model.pool.adapters, model.name)
-        for name, parent in parents.items():
-            yield ModelCard(
-                id=name,
-                created=model.since,
-                root=name if parent else info.root,
-                parent=parent,
-                max_model_len=info.context_length,
-                display_name=name,
-                created_at=datetime.fromtimestamp(model.since, UTC).isoformat(),
-                max_input_tokens=info.context_length,
-                max_tokens=min(info.max_tokens_cap or info.context_length, info.context_length),
-            )
+def _card(models: Models, caller: Caller, name: str, model: ServedModel) -> ModelCard:
+    info, is_adapter = model.info, name not in model.names
+    served_model = model.name if models.grants(model, caller) else None
+    return ModelCard(
+        id=name,
+        created=model.since,
+        root=name if is_adapter else info.root,
+        parent=served_model if is_adapter else None,
+        served_model=served_model,
+        max_model_len=info.context_length,
+        display_name=name,
+        created_at=datetime.fromtimestamp(model.since, UTC).isoformat(),
+        max_input_tokens=info.context_length,
+        max_tokens=min(info.max_tokens_cap or info.context_length, info.context_length),
+    )

@@ -17,6 +17,7 @@ from gateway.chat.dialect import Dialect
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.stores import StoreLimits
 from gateway.engines.model_info import ModelInfo
+from gateway.errors import StartupError
 from gateway.generation.admission import Admission
 from gateway.generation.counters import Counters
 from gateway.generation.dispatcher import Dispatcher
@@ -46,12 +47,14 @@ from gateway.scheduling.pool import Pool
 from gateway.scheduling.scheduler import Scheduler
 from gateway.serving.health import HealthChecks
 from gateway.serving.metrics import Metrics
+from gateway.serving.model_options import ModelOptions, read_model_options
 from gateway.serving.models import Models, ServedModel
 from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
-from gateway.serving.startup import OwnEngineOptions, run_own_engine, run_upstreams
-from gateway.serving.upstreams import UpstreamOptions
-from gateway.serving.weights.board import Board
+from gateway.serving.roster import WantedModels
+from gateway.serving.startup import OwnEngineOptions, run_own_engine
+from gateway.serving.upstreams import UpstreamOptions, Upstreams
+from gateway.serving.weights.board import Board, Wanted
 from gateway.serving.weights.keeper import Keeper
 from gateway.serving.weights.operations import Operations
 from gateway.settings import DEFAULT_MODEL, Settings, is_loopback
@@ -70,17 +73,15 @@ class Gateway:
         self.keyring = Keyring(settings.api_key, settings.api_key_file, settings.teams)
         self._tracer = tracer
         self.models = Models()
+        self._wanted = _wanted_models(settings)
         self.keepers: dict[Pool, Keeper] = {}
+        self._last_weights: dict[str, Wanted] = {}
         self.counters = Counters()
         self.admission = Admission(settings.max_streams, settings.max_streams_per_key)
         self.budget = Budget(settings.max_buffered_bytes)
         self._store_limits = StoreLimits(settings.conversation_bytes, settings.conversation_timeout)
-        self.conversations = Conversations(
-            settings.store,
-            self._store_limits,
-            settings.conversation_namespace,
-        )
         self.rates = RateLimits(settings.store)
+        self.conversations = Conversations(settings.store, self._store_limits)
         self.request_log = RequestLog()
         self.metrics = Metrics(
             self.counters,
@@ -170,33 +171,38 @@ class Gateway:
         self.keepers[pool] = Keeper(pool, is_on=bool(self._settings.admin_key))
         return pool
 
+    def health_checks(self, pool: Pool) -> HealthChecks:
+        settings, keeper = self._settings, self.keepers[pool]
+        return HealthChecks(
+            keeper, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
+        )
+
     async def run_engines(self, vllm_arguments: Sequence[str]) -> None:
-        """Bring the model up, and keep its engines in its pool until this is cancelled."""
-        keeper = self.keepers[self.new_pool()]
-        keeping = asyncio.create_task(keeper.run())
+        """Bring the models up, and keep their engines in their pools until this is cancelled."""
+        settings = self._settings
+        if settings.upstream:
+            upstreams = UpstreamOptions(
+                urls=settings.upstream,
+                health_timeout=settings.health_timeout,
+                api_key=settings.upstream_api_key,
+                admin_key=settings.upstream_admin_key,
+                wanted=self._wanted,
+            )
+            await Upstreams(upstreams, self).run()
+            return
+        health = self.health_checks(self.new_pool())
+        keeping = asyncio.create_task(health.keeper.run())
         try:
-            await self._run_engines(keeper, vllm_arguments)
+            await self._run_own_engine(health, vllm_arguments)
         finally:
             keeping.cancel()
             await asyncio.wait([keeping])
 
-    async def _run_engines(self, keeper: Keeper, vllm_arguments: Sequence[str]) -> None:
+    async def _run_own_engine(self, health: HealthChecks, vllm_arguments: Sequence[str]) -> None:
+        def prepare(tokenizer: Tokenizer) -> Callable[[ModelInfo], ServedModel]:
+            return partial(self.prepare_model(tokenizer, self._wanted.options), health.pool)
+
         settings = self._settings
-        health = HealthChecks(
-            keeper, health_timeout=settings.health_timeout, stall_timeout=settings.stall_timeout
-        )
-        prepare = partial(self.prepare_model, health.pool)
-        if settings.upstream:
-            upstreams = UpstreamOptions(
-                settings.upstream,
-                settings.upstream_api_key,
-                settings.model,
-                settings.tokenizer,
-                settings.load_options,
-                settings.upstream_admin_key,
-            )
-            await run_upstreams(upstreams, health, prepare)
-            return
         own_engine = OwnEngineOptions(
             model=settings.model or DEFAULT_MODEL,
             kind=settings.engine,
@@ -210,27 +216,37 @@ class Gateway:
         )
         await run_own_engine(own_engine, health, prepare)
 
-    def prepare_model(self, pool: Pool, tokenizer: Tokenizer) -> Callable[[ModelInfo], None]:
+    def prepare_model(
+        self, tokenizer: Tokenizer, options: ModelOptions
+    ) -> Callable[[Pool, ModelInfo], ServedModel]:
         """Load the chat template and the reply format, so that they fail before any weights load.
 
         Call the result once the engine has told the rest.
         """
-        settings = self._settings
-        dialect = Dialect.load(tokenizer, settings.chat_template, settings.reply_format)
+        dialect = Dialect.load(tokenizer, options.chat_template, options.reply_format)
         if dialect is None:
             log.warning("The model has no chat template. To chat, give one with --chat-template.")
-        return partial(self._add_model, pool, tokenizer, dialect)
+        return partial(self._add_model, tokenizer, dialect, options)
 
     def add_model(self, pool: Pool, info: ModelInfo, tokenizer: Tokenizer) -> None:
         """Both steps at once, for a model whose engines already run."""
-        self.prepare_model(pool, tokenizer)(info)
+        self.prepare_model(tokenizer, self._wanted.options)(pool, info)
+
+    def forget_model(self, model: ServedModel) -> None:
+        """If it returns, its engines still get the weights and adapters that it was given."""
+        self.models.remove(model)
+        self._last_weights[model.name] = self.keepers.pop(model.pool).board.wanted
 
     def _add_model(
-        self, pool: Pool, tokenizer: Tokenizer, dialect: Dialect | None, info: ModelInfo
-    ) -> None:
+        self,
+        tokenizer: Tokenizer,
+        dialect: Dialect | None,
+        options: ModelOptions,
+        pool: Pool,
+        info: ModelInfo,
+    ) -> ServedModel:
         settings = self._settings
-        if name := settings.served_model_name:
-            info.names = list(dict.fromkeys([name, *info.names]))
+        info.names = options.names_for(info.names)
         latencies = self.counters.latencies[info.names[0]]
         runtime = Runtime(
             tokenizer=tokenizer,
@@ -242,12 +258,17 @@ class Gateway:
             max_moves=settings.max_moves,
             stall_timeout=settings.stall_timeout,
         )
-        keeper = self.keepers[pool]
-        keeper.set_model(info, self._make_board(info.names[0]))
+        keeper, board = self.keepers[pool], self._make_board(info.names[0])
+        board.wanted = self._last_weights.pop(info.names[0], board.wanted)
+        keeper.set_model(info, board)
         weights = Operations(keeper)
         # From the start, or a second team could time what the first had cached before it came.
         salts_by_key = self.keyring.may_have_several_teams
-        self.models.add(ServedModel(info, runtime, dialect, weights, salts_by_key=salts_by_key))
+        served = ServedModel(info, runtime, dialect, weights, salts_by_key=salts_by_key)
+        served.conversation_namespace = options.conversation_namespace
+        self.models.add(served)
+        log.info("The model %s has loaded.", served.name)
+        return served
 
     def _make_board(self, model_name: str) -> Board:
         """Gateways are replicas of one another if they share a store, a model and an admin key.
@@ -261,3 +282,15 @@ class Gateway:
 
         name = sha256(f"{settings.admin_key or ''}\n{model_name}".encode()).hexdigest()
         return RedisBoard(settings.store, name, settings.conversation_timeout)
+
+
+def _wanted_models(settings: Settings) -> WantedModels:
+    given = {name: getattr(settings, name) for name in ModelOptions.model_fields}
+    options = ModelOptions(**{name: value for name, value in given.items() if value})
+    if not settings.models:
+        return WantedModels(name=settings.model, options=options)
+    if settings.model or not settings.upstream:
+        raise StartupError("--models is for --upstream, and with no MODEL.")
+    if options.as_flags():
+        raise StartupError(f"With --models, give {options.as_flags()} in a model's table there.")
+    return WantedModels(tables=read_model_options(settings.models))

@@ -32,7 +32,7 @@ class Drain:
         await self._wait_for_replies()
         message = "The server shut down before the output was complete."
         gateway.admission.end_all(UnavailableError("shutting_down", message))
-        for model in gateway.models:
+        for model in (*gateway.models, *gateway.models.leaving):
             for engine in (*model.pool.ready, *model.pool.leaving):  # What came over a link.
                 engine.abort_all(Failure(Fault.UNAVAILABLE, message))
         self.deadline = monotonic() + _ERROR_DELIVERY_SECONDS

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
+import json
 import logging
 import os
 import resource
@@ -12,7 +14,9 @@ import socket
 import sys
 from collections.abc import Sequence
 from time import monotonic
+from weakref import WeakSet
 
+from detok import Tokenizer
 from gateway.http.listening import HttpServer, listen
 from gateway.server.assembly import Gateway
 from gateway.server.clock import run_clock
@@ -72,7 +76,7 @@ class GatewayProcess:
                 self._export.close()
 
     def _on_signal(self) -> None:
-        if not self._gateway.models:  # Nothing to drain, and loading cannot be cancelled.
+        if not self._gateway.models.has_served:  # Nothing to drain, and a load cannot be stopped.
             kill_loading_engine()
             os._exit(0)
         if self._stop.done():
@@ -89,20 +93,36 @@ class GatewayProcess:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Listening on %s", url)
-        while not self._gateway.models.has_ready_engine:
+        models = self._gateway.models
+        while not models.has_ready_engine:
             await asyncio.sleep(0.02)
-        if all(engine.name != "local" for engine in self._gateway.models.default.pool.ready):
+        if all(engine.name != "local" for engine in models.default.pool.ready):
             map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
         key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.has_keys else ""
-        body = '{"prompt": "The capital of France is", "max_tokens": 16}'
+        name = models.default.name
+        choice = {"model": name} if len(models) + len(models.expected) > 1 else {}
+        body = json.dumps(choice | {"prompt": "The capital of France is", "max_tokens": 16})
         log.info(
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
-            *(self._gateway.models.default.name, url, url, key, body),
+            *(name, url, url, key, body),
         )
         await run_in_thread(return_freed_memory)
         # Not before, as it would hold readiness up by a second, and changes no id.
-        await run_in_thread(self._gateway.models.default.tokenizer.speed_up)
+        seen = WeakSet[Tokenizer]()
+        await self._speed_up_tokenizers(seen)
         settle_memory()
+        changes = models.changes
+        while self._settings.upstream:
+            await asyncio.sleep(1)
+            await self._speed_up_tokenizers(seen)
+            if changes != (changes := models.changes):
+                gc.collect()  # Loading leaves cycles, which would hold a model that has gone.
+                await run_in_thread(return_freed_memory)
+
+    async def _speed_up_tokenizers(self, seen: WeakSet[Tokenizer]) -> None:
+        for tokenizer in {model.tokenizer for model in self._gateway.models} - set(seen):
+            seen.add(tokenizer)
+            await run_in_thread(tokenizer.speed_up)
 
 
 async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 from gateway.caller import Caller
 from gateway.chat.dialect import Dialect
+from gateway.engines.base import Engine
 from gateway.engines.model_info import ModelInfo
-from gateway.errors import BadRequestError, UnavailableError
+from gateway.errors import ApiError, BadRequestError, UnavailableError, no_engine, quoted
 from gateway.generation.generation import Generation
 from gateway.generation.job import Job
 from gateway.generation.options import GenerationOptions
 from gateway.generation.planning import Planner, not_served
 from gateway.generation.runtime import Runtime
+from gateway.scheduling.pool import Pool
+from gateway.serving.adapter_search import AdapterSearch
+from gateway.serving.names import holders, is_granted, usable_holders
 from gateway.serving.weights.operations import Operations
 from gateway.threads import run_sized
 
 _CACHE_KEY_ENDS = 256
+
+LOADING = ("loading", "is loading")
+BROKEN = ("no_engine", "cannot be served now; the gateway's log says why")
+NO_ENGINE = ("no_engine", "has no engine that is ready")
 
 
 class ServedModel:
@@ -46,6 +55,25 @@ class ServedModel:
         self.planner = Planner(info, self.tokenizer, self.pool, runtime.admission.max_choices)
         self.since = int(time.time())
         self._salts_by_key = salts_by_key
+        self.conversation_namespace: str | None = None
+        """The operator's choice of where a shared store keeps its conversations."""
+        self.has_gone = False
+        """Whether its engines have all left, and its last stream has ended."""
+        self._last_engines = _last_engines_of(self.pool)
+
+    @property
+    def names(self) -> list[str]:
+        return self.info.names
+
+    @property
+    def adapters(self) -> set[str]:
+        """While it has no engine, those that its last one had."""
+        engines = self.pool.ready or self._last_engines
+        return {adapter for engine in engines for adapter in engine.adapters}
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.pool.ready or self.pool.joining)
 
     def require_dialect(self) -> Dialect:
         if self.dialect is None:
@@ -64,6 +92,10 @@ class ServedModel:
     ) -> Job:
         """As `Planner.plan`, once the caller's trace, salt and hint are in `options`."""
         options.trace_context, options.client_id = caller.trace_context, caller.id
+        if (allowed := _allowed(caller)) is not None:  # A link's requests have passed no `find`.
+            name = options.model or self.name
+            if allowed.isdisjoint(self.names if name in self.names else [name]):
+                raise not_served(name)
         if options.cache_key and options.hint is None:
             options.hint = f"{caller.owner} {_shortened(options.cache_key)}"
         if self._salts_by_key:
@@ -82,6 +114,20 @@ class ServedModel:
         )
 
 
+def _last_engines_of(pool: Pool) -> list[Engine]:
+    """It follows the pool until that is empty. The pool must not refer to its model.
+
+    What the process has loaded is frozen, so a model in a cycle would never be freed.
+    """
+    engines = pool.ready[:]
+
+    def follow() -> None:
+        engines[:] = pool.ready or engines
+
+    pool.watchers.append(follow)
+    return engines
+
+
 def _shortened(key: str) -> str:
     """A long key is known by its ends and its length. Two that are confused only share a hint."""
     if len(key) <= 2 * _CACHE_KEY_ENDS:
@@ -89,11 +135,41 @@ def _shortened(key: str) -> str:
     return f"{key[:_CACHE_KEY_ENDS]} {len(key)} {key[-_CACHE_KEY_ENDS:]}"
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class AbsentModel:
+    """One that is known by name, but is not loaded. A request for it may be tried again."""
+
+    names: Sequence[str]
+    error: tuple[str, str]
+    """The code of its 503, and the end of a sentence that begins with its name."""
+    adapters: Collection[str] = ()
+
+    def unavailable(self, name: str) -> ApiError:
+        code, why = self.error
+        return UnavailableError(code, f"The model {quoted(name)} {why}.")
+
+
 class Models:
-    """Finds the model that a request names. The process adds one, once it has loaded."""
+    """Finds the model that a request names, among those that its team may use.
+
+    Iterating gives the models that are loaded, each of which has a name of its own.
+    """
 
     def __init__(self) -> None:
         self._models: list[ServedModel] = []
+        self._search = AdapterSearch()
+        self.leaving: list[ServedModel] = []
+        """Those whose engines have all left, and which still have streams."""
+        self.expected: list[AbsentModel] = []
+        """Those that are loading, that cannot be loaded, or that only the operator has named."""
+        self.gone: list[AbsentModel] = []
+        """Those that have just lost their engines, and may return. They claim no name."""
+        self.changes = 0
+        """How often a model has been added, or has ended."""
+
+    @property
+    def has_served(self) -> bool:
+        return self.changes > 0
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
@@ -103,37 +179,119 @@ class Models:
 
     @property
     def default(self) -> ServedModel:
-        if not self._models:
-            raise UnavailableError("loading", "The engine is not ready yet.")
+        """The one that was loaded first. It is for a process with one model, and no request."""
+        self._check_started()
         return self._models[0]
 
     @property
     def has_ready_engine(self) -> bool:
-        return any(model.pool.ready or model.pool.joining for model in self._models)
+        return any(model.is_up for model in self._models)
 
     def add(self, model: ServedModel) -> None:
         self._models.append(model)
+        self.changes += 1
+        sharing = [other for other in self._models if other.tokenizer is model.tokenizer]
+        max(sharing, key=lambda other: other.info.context_length).planner.limit_texts()
+
+    def remove(self, model: ServedModel) -> None:
+        """It takes no more requests. Call `end` once it has no stream."""
+        self._models.remove(model)
+        self.leaving.append(model)
+
+    def end(self, model: ServedModel) -> None:
+        self.leaving.remove(model)
+        model.has_gone = True
+        self.changes += 1
 
     async def find(self, name: str | None, caller: Caller) -> ServedModel:
-        """The model that has this name, or an adapter of this name. No name means the default."""
-        model = await self._find(name)
-        caller.model = model.name
-        caller.adapter = name if name and name not in model.info.names else ""
+        """The model that has this name, or an adapter of this name, if the caller may use it.
+
+        With no name it is the caller's only model.
+        """
+        self._check_started()
+        model = await self._named(name, caller) if name else self._only(caller)
+        if isinstance(model, AbsentModel):
+            raise model.unavailable(name or model.names[0])
+        is_adapter = bool(name) and name not in model.names
+        if is_adapter and not model.pool.ready:
+            raise AbsentModel(model.names, NO_ENGINE).unavailable(name or "")
+        caller.model, caller.adapter = model.name, name if name and is_adapter else ""
         return model
 
-    async def _find(self, name: str | None) -> ServedModel:
-        default = self.default  # With no model yet, the error is that one is loading.
-        if model := self._named(name) if name else default:
-            return model
-        assert name is not None
-        # A trainer or another replica may have loaded it a moment ago.
-        await asyncio.gather(*(e.refresh_adapters() for m in self._models for e in m.pool.ready))
-        if model := self._named(name):
-            return model
-        raise not_served(name, [n for m in self._models for n in (*m.info.names, *m.pool.adapters)])
+    def listed(self, caller: Caller) -> dict[str, ServedModel]:
+        """The names that the caller may give now. A model that is down has none, unless all are."""
+        self._check_started()
+        allowed, known, shows_all = _allowed(caller), self._known(), not self.has_ready_engine
+        models = sorted(self._models, key=lambda model: model.name)
+        names = [(name, m) for m in models if m.is_up or shows_all for name in m.names]
+        claimed = {name for model in known for name in model.names}
+        listed = {n: m for n, m in names if usable_holders(n, allowed, known) == [m]}
+        # Not by `holders` too, which would be quadratic in the adapters.
+        counts = Counter(adapter for model in known for adapter in model.adapters)
+        for model in models:
+            for name in model.pool.adapters:
+                if counts[name] == 1 and name not in claimed and _has(allowed, name):
+                    listed[name] = model
+        return listed
 
-    def _named(self, name: str) -> ServedModel | None:
-        for model in self._models:
-            if name in model.info.names or name in model.pool.adapters:
-                return model
-        return None
+    def reachable(self, caller: Caller) -> list[ServedModel | AbsentModel]:
+        """The models of which the caller may use anything, if only an adapter."""
+        self._check_started()
+        allowed, known = _allowed(caller), self._known()
+        return [
+            model
+            for model in known
+            if is_granted(model, allowed, known) or any(n in model.adapters for n in allowed or ())
+        ]
+
+    def grants(self, model: ServedModel, caller: Caller) -> bool:
+        """Whether the caller may use the model itself."""
+        return is_granted(model, _allowed(caller), self._known())
+
+    def check_free(self, adapter: str, model: ServedModel) -> None:
+        """Before `model` loads an adapter, which no request could reach under a name in use."""
+        others = [each for each in holders(adapter, self._known()) if each is not model]
+        if others:
+            message = f"The model {others[0].names[0]!r} has the name {quoted(adapter)} already."
+            raise BadRequestError(message, "lora_name")
+
+    def _check_started(self) -> None:
+        if not self.has_served:
+            raise UnavailableError("loading", "The engine is not ready yet.")
+
+    def _known(self) -> list[ServedModel | AbsentModel]:
+        return [*self._models, *self.expected]
+
+    def _only(self, caller: Caller) -> ServedModel | AbsentModel:
+        """One that is down or loading counts too, or the choice would depend on the moment."""
+        allowed, known = _allowed(caller), self._known()
+        own = [model for model in known if is_granted(model, allowed, known)]
+        if len(own) == 1:
+            return own[0]
+        names = sorted(model.names[0] for model in own) or list(self.listed(caller))
+        if not names:
+            raise no_engine()
+        message = f"Say which model is meant, in `model`. Available: {', '.join(map(repr, names))}."
+        raise BadRequestError(message, "model", "model_required")
+
+    async def _named(self, name: str, caller: Caller) -> ServedModel | AbsentModel:
+        allowed = _allowed(caller)
+        found = usable_holders(name, allowed, self._known())
+        if not found and _has(allowed, name):
+            # A trainer or another replica may have loaded it a moment ago.
+            await self._search.run(lambda: [e for m in self._models for e in m.pool.ready])
+            found = usable_holders(name, allowed, self._known())
+        if len(found) > 1:
+            message = f"Several models have the name {quoted(name)}, so it chooses none of them."
+            raise BadRequestError(message, "model", "model_ambiguous")
+        for model in found or usable_holders(name, allowed, self.gone):
+            return model
+        raise not_served(name, self.listed(caller))
+
+
+def _allowed(caller: Caller) -> frozenset[str] | None:
+    return None if caller.is_admin else caller.team.models
+
+
+def _has(allowed: frozenset[str] | None, name: str) -> bool:
+    return allowed is None or name in allowed

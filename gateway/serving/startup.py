@@ -1,4 +1,4 @@
-"""Brings up a model's engines, and keeps them in its pool."""
+"""Brings up an engine in this process, and keeps it in its model's pool."""
 
 from __future__ import annotations
 
@@ -19,11 +19,10 @@ from gateway.engines.vllm.engine import VllmEngine
 from gateway.engines.vllm.processes import kill_children
 from gateway.errors import StartupError
 from gateway.serving.health import CHECK_INTERVAL, HealthChecks
-from gateway.serving.upstreams import UpstreamOptions, Upstreams
 
 log = logging.getLogger(__name__)
 
-PrepareModel = Callable[[Tokenizer], Callable[[ModelInfo], None]]
+PrepareModel = Callable[[Tokenizer], Callable[[ModelInfo], object]]
 """Checks all that needs no weights, and gives the function that then puts the model in service."""
 
 
@@ -41,20 +40,6 @@ class OwnEngineOptions:
     vllm_arguments: Sequence[str]
     api_keys: Container[str]
     stall_timeout: float
-
-
-async def run_upstreams(
-    options: UpstreamOptions, health: HealthChecks, prepare: PrepareModel
-) -> None:
-    """Runs until it is cancelled. Raises if no server can ever fit."""
-    upstreams = Upstreams(options, health)
-    try:
-        info, tokenizer = await upstreams.discover()
-        add_model = await asyncio.to_thread(prepare, tokenizer)
-        add_model(info)
-        await upstreams.run()
-    finally:
-        await upstreams.close()
 
 
 async def run_own_engine(

@@ -1,108 +1,76 @@
-"""Keeps the pool in step with `--upstream`: finds servers, checks each, ejects and readmits."""
+"""Keeps the pools in step with `--upstream`: finds servers, checks each, ejects and readmits."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import aiohttp
-
-from detok import Tokenizer
-from detok.encoders import PROBES
-from gateway.engines.link import LinkEngine
-from gateway.engines.model_info import LoadOptions, ModelInfo, load_tokenizer
-from gateway.engines.remote import (
-    RemoteEngine,
-    Server,
-    UnfitError,
-    UpstreamCard,
-    make_session,
-    resolve,
-)
+from gateway.engines.remote import Server, UnfitError, make_session, resolve
 from gateway.engines.shortage import is_own_shortage
 from gateway.engines.timing import fair_timeout
-from gateway.engines.vllm_http import VllmHttpEngine
 from gateway.errors import StartupError
-from gateway.serving.health import CHECK_INTERVAL, HealthChecks
+from gateway.serving.health import CHECK_INTERVAL
+from gateway.serving.offers import NOT_ANSWERING, Offer, read_offers
+from gateway.serving.roster import Roster, WantedModels
+from gateway.serving.upstream_model import Hosting, OtherTokenizerError, UpstreamModel
 
 log = logging.getLogger(__name__)
 
 _RETRY_INTERVAL = 0.25
 _DNS_INTERVAL = 2.0
-_NOT_ANSWERING = (aiohttp.ClientError, OSError, TimeoutError)
+_LOOK_INTERVAL = 2.0
+"""Between two looks at the models of a tokenwire, which may gain one while it serves another."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class UpstreamOptions:
-    """Where the servers are, and what the operator has said of their model."""
+    """Where the servers are, and what the operator has said of their models."""
 
     urls: Sequence[str]
+    health_timeout: float
     api_key: str | None = None
-    model: str | None = None
-    tokenizer: str | None = None
-    load_options: LoadOptions = field(default_factory=dict)
     admin_key: str | None = None
+    wanted: WantedModels = field(default_factory=WantedModels)
 
 
 class Upstreams:
     """Follows each upstream server for as long as the gateway runs."""
 
-    def __init__(self, options: UpstreamOptions, health: HealthChecks) -> None:
+    def __init__(self, options: UpstreamOptions, hosting: Hosting) -> None:
         self._options = options
-        self._health = health
+        self._models = hosting.models
+        self._roster = Roster(options.wanted, hosting, options.health_timeout)
         self._session = make_session(options.api_key)
         self._addresses: dict[str, set[str]] = {url: set() for url in options.urls}
-        self._base: UpstreamCard
-        self._tokenizer: Tokenizer
-        self._info: ModelInfo
-
-    async def close(self) -> None:
-        await self._session.close()
-
-    async def discover(self) -> tuple[ModelInfo, Tokenizer]:
-        """Wait for a server that fits, and learn the model from it. Give up if none ever can."""
-        tokenizers: dict[str, Tokenizer] = {}
-        if source := self._options.tokenizer:
-            tokenizers[source] = await self._load_tokenizer(source)
-        announced = False
-        while True:
-            urls = await self._resolve()
-            unfit = []
-            for url in urls:
-                try:
-                    await self._learn_from(Server(self._session, url), tokenizers)
-                    return self._info, self._tokenizer
-                except UnfitError as error:
-                    unfit.append(f"Cannot use {url}: {error}")
-                except _NOT_ANSWERING:
-                    pass
-            if unfit and len(unfit) == len(urls):
-                raise StartupError("\n".join(unfit))
-            if not announced:
-                log.info("Waiting for an engine at %s", ", ".join(self._options.urls))
-                announced = True
-            await asyncio.sleep(_RETRY_INTERVAL)
+        self._complaints: dict[str, dict[str, str | None]] = {}
+        """For each server that has answered, what is wrong with each of its models, by name."""
+        self._following: dict[str, asyncio.Task[None]] = {}
+        self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            following: dict[str, asyncio.Task[None]] = {}
-            while True:
-                key = self._options.admin_key
-                servers = {url: Server(self._session, url, key) for url in await self._resolve()}
-                self._health.pool.expected = [server.name for server in servers.values()]
-                for url in servers.keys() - following.keys():
-                    following[url] = tasks.create_task(self._follow(servers[url], tasks))
-                for url in following.keys() - servers.keys():
-                    following.pop(url).cancel()
-                await asyncio.sleep(_DNS_INTERVAL)
+        """Until this is cancelled. Raises if, at the start, no server can ever fit."""
+        options = self._options.wanted.options
+        try:
+            # A wrong one fails at once, and a right one loads while the engines do.
+            if options.tokenizer:
+                _held = await self._roster.tokenizers.load(options.tokenizer, options.load_options)
+            self._roster.tokenizers.import_libraries()
+            log.info("Waiting for an engine at %s", ", ".join(self._options.urls))
+            async with self._tasks:
+                for upstream in self._addresses:
+                    self._tasks.create_task(self._follow_name(upstream))
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            await self._roster.close()
+            await self._session.close()
 
-    async def _resolve(self) -> list[str]:
-        for upstream in self._addresses:
+    async def _follow_name(self, upstream: str) -> None:
+        """Each name has a task of its own, so that a slow answer for one delays no other."""
+        while True:
             try:
                 self._addresses[upstream] = await resolve(upstream)
             except OSError as error:
@@ -110,112 +78,123 @@ class Upstreams:
                 # resolver's, and no reason to drop engines that work.
                 if error.errno == socket.EAI_NONAME and not is_own_shortage(error):
                     self._addresses[upstream] = set()
-        return list(dict.fromkeys(url for urls in self._addresses.values() for url in sorted(urls)))
+            self._follow_addresses()
+            await asyncio.sleep(_DNS_INTERVAL if self._models.has_served else _RETRY_INTERVAL)
 
-    async def _learn_from(self, server: Server, tokenizers: dict[str, Tokenizer]) -> None:
-        options = self._options
-        async with fair_timeout(self._health.health_timeout):
-            bases = [card for card in await _cards_when_ready(server) if not card.parent]
-        if not bases or bases[0].max_model_len is None:
-            raise UnfitError(
-                "its /v1/models gives no max_model_len, so it is not vLLM or tokenwire."
-            )
-        names = [card.id for card in bases]
-        root = bases[0].root or names[0]
-        model = options.model or root
-        if model in names or model == root:
-            model = _place_of_files(root, names[0] if model == root else model)
-        elif not Path(model).is_dir():
-            raise UnfitError(f"it serves {names[0]!r}, not {model!r}.")
+    def _follow_addresses(self) -> None:
+        urls = set[str]().union(*self._addresses.values())
+        for url in sorted(urls - self._following.keys()):
+            server = Server(self._session, url, self._options.admin_key)
+            self._following[url] = self._tasks.create_task(self._follow(server))
+        for url in self._following.keys() - urls:
+            self._following.pop(url).cancel()
+            self._complaints.pop(url, None)
+            self._roster.release(url, for_good=False)
+        self._publish()
 
-        source = options.tokenizer or model
-        if source not in tokenizers:
-            tokenizers[source] = await self._load_tokenizer(source)
-        self._base, self._tokenizer = bases[0], tokenizers[source]
-        self._info = ModelInfo(names=names, root=root, context_length=bases[0].max_model_len)
-        engine = await self._admit(server)
-        await engine.close()
-        if isinstance(engine, LinkEngine):
-            self._info = engine.info
-        else:
-            await asyncio.to_thread(self._info.read_files, [source, model], options.load_options)
+    def _publish(self) -> None:
+        """A server that has named no model is expected by the others of its DNS name."""
+        models = self._roster.models
+        claimed = {url for model in models for url in model.urls}
+        for model in models:
+            if model.served:
+                near = [u for u in self._addresses.values() if len(models) == 1 or u & model.urls]
+                urls = model.urls | (set[str]().union(*near) - claimed)
+                model.served.pool.expected = sorted(url.partition("://")[2] for url in urls)
+        self._roster.publish()
 
-    async def _load_tokenizer(self, source: str) -> Tokenizer:
-        return await asyncio.to_thread(load_tokenizer, source, self._options.load_options)
+    async def _follow(self, server: Server) -> None:
+        """Keep one task for each model that the server offers."""
+        serving: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                offers = await self._look_at(server, serving)
+                if offers:
+                    may_gain = offers[0].server.model
+                    await asyncio.wait(
+                        serving.values(),
+                        timeout=_LOOK_INTERVAL if may_gain else None,
+                        return_when=asyncio.FIRST_COMPLETED,
+                    )
+                await asyncio.sleep(_RETRY_INTERVAL)
+        finally:
+            for task in serving.values():
+                task.cancel()
 
-    async def _admit(self, server: Server) -> RemoteEngine:
-        """Check a server's model and tokenizer against ours. Give its engine, opened."""
-        async with fair_timeout(2 * self._health.health_timeout):
-            cards = await _cards_when_ready(server)
-            base = next((card for card in cards if card.id == self._base.id), None)
-            if base is None:
-                theirs = [card.id for card in cards[:1]]
-                raise UnfitError(f"it serves {theirs}, and the pool {self._base.id!r}.")
-            if not await self._compare_tokenizers(server) and base.root != self._base.root:
-                raise UnfitError(
-                    f"it serves {base.root!r}, and the pool {self._info.root!r}, and it has no "
-                    "tokenizer by which to tell that they are one model."
-                )
-            engine = (LinkEngine if base.owned_by == "tokenwire" else VllmHttpEngine)(server)
-            engine.set_cards(cards)
-            try:
-                await engine.open(self._health.health_timeout)
-            except BaseException:
-                await engine.close()
+    async def _look_at(self, server: Server, serving: dict[str, asyncio.Task[None]]) -> list[Offer]:
+        url, roster = server.url, self._roster
+        try:
+            async with fair_timeout(self._options.health_timeout):
+                offers = await read_offers(server)
+        except NOT_ANSWERING:
+            return []
+        except Exception as error:
+            self._complaints[url] = {"": self._complaints.get(url, {}).get("")}
+            self._complain(url, "", error)
+            await asyncio.sleep(2 * CHECK_INTERVAL)
+            return []
+        before = self._complaints.get(url, {})
+        self._complaints[url] = {offer.names[0]: before.get(offer.names[0]) for offer in offers}
+        for name in serving.keys() - self._complaints[url].keys():
+            serving.pop(name).cancel()
+        for offer in offers:
+            if (name := offer.names[0]) not in serving or serving[name].done():
+                serving[name] = self._tasks.create_task(self._serve(offer))
+        await asyncio.sleep(0)  # Each new task claims its model, so that none is dropped between.
+        kept = [m for m in roster.models if any(offer.is_same_model(m.names) for offer in offers)]
+        roster.release(url, kept, for_good=not self._complaints[url].keys() <= before.keys())
+        self._publish()
+        return offers
+
+    async def _serve(self, offer: Offer) -> None:
+        """Until the server fails a check, or turns out not to fit."""
+        url, name = offer.server.url, offer.names[0]
+        try:
+            await self._join(offer)
+        except NOT_ANSWERING:
+            pass
+        except Exception as error:
+            self._publish()
+            self._complain(url, name, error)
+            await asyncio.sleep(2 * CHECK_INTERVAL)
+
+    async def _join(self, offer: Offer, other_than: Sequence[UpstreamModel] = ()) -> None:
+        url, wanted, roster = offer.server.url, self._options.wanted, self._roster
+        if (files := offer.place_of_files(wanted.name)) is None:
+            raise UnfitError(f"it serves {offer.names[0]!r}, not {wanted.name!r}.")
+        if wanted.name and not (offer.is_named(wanted.name) or self._models.has_served):
+            await asyncio.sleep(_RETRY_INTERVAL)  # A server that has that very folder comes first.
+        model = roster.model_for(offer, other_than)
+        model.urls.add(url)
+        self._publish()
+        try:
+            await model.load(offer, files)
+            self._publish()
+            if offer.is_same_model(model.names):  # Or the next look says what is wrong.
+                await model.serve(offer, self._tasks)
+        except OtherTokenizerError:
+            if wanted.is_one or not model.served or offer.root == model.root:
                 raise
-        engine.context_length, engine.root = base.max_model_len, base.root or base.id
-        return engine
+            if model.names[0] != offer.names[0]:  # They share only an alias.
+                model.urls.discard(url)
+                await self._join(offer, [*other_than, model])
+            elif model.admitted:
+                raise
+            elif model in roster.models:  # A rolling update has changed what the name means.
+                roster.remove(model, for_good=False)
 
-    def _take_shortest_context(self) -> None:
-        """Any member must be able to take over any stream."""
-        members = self._health.keeper.members
-        lengths = filter(None, (member.engine.context_length for member in members))
-        self._info.context_length = min(lengths, default=self._info.context_length)
-
-    async def _compare_tokenizers(self, server: Server) -> bool:
-        """Raises if they differ. False if the server has none."""
-        added = "".join(list(self._tokenizer.added_tokens)[-64:])
-        for text in filter(None, (*PROBES[0:5:2], added)):
-            reply = await server.post("/tokenize", {"prompt": text, "add_special_tokens": False})
-            if reply is None:
-                log.warning("%s has no tokenizer to compare ours with.", server.url)
-                return False
-            ours = self._tokenizer.encode(text, add_special_tokens=False)
-            if reply.get("tokens") != ours:
-                raise UnfitError(
-                    f"its tokenizer does not match ours: {text[:40]!r} gives {reply.get('tokens')} "
-                    f"there and {ours} here. Name the right one with --tokenizer or --revision."
-                )
-        return True
-
-    async def _follow(self, server: Server, tasks: asyncio.TaskGroup) -> None:
-        complaint = ""
-        while True:
-            try:
-                engine = await self._admit(server)
-            except _NOT_ANSWERING:
-                pass
-            except Exception as error:
-                if complaint != (complaint := f"Cannot use {server.url}: {error}"):
-                    log.error(complaint)
-                await asyncio.sleep(2 * CHECK_INTERVAL)
-            else:
-                try:
-                    await self._health.serve(engine, self._take_shortest_context)
-                except asyncio.CancelledError:  # Its address has left the DNS, or we are exiting.
-                    await self._health.close_when_idle(engine)
-                    raise
-                tasks.create_task(self._health.close_when_idle(engine))
-            await asyncio.sleep(_RETRY_INTERVAL)
-
-
-def _place_of_files(root: str, served_name: str) -> str:
-    """A served name need not have files. It may, if the root is a checkpoint on another machine."""
-    is_elsewhere = Path(root).is_absolute() and not os.access(root, os.R_OK)
-    return served_name if is_elsewhere and "/" in served_name else root
-
-
-async def _cards_when_ready(server: Server) -> list[UpstreamCard]:
-    if await server.status("/health") >= 500:
-        raise aiohttp.ClientError("The server is not ready.")
-    return await server.cards()
+    def _complain(self, url: str, name: str, error: Exception) -> None:
+        """Raises if nothing has been served, and waiting would not help."""
+        complaint, complaints = f"Cannot use {url}: {error}", self._complaints.get(url, {})
+        is_new, complaints[name] = complaints.get(name) != complaint, complaint
+        if not self._models.has_served:
+            if self._options.wanted.is_one and isinstance(error, StartupError):
+                raise StartupError(complaint)
+            urls = [url for urls in self._addresses.values() for url in sorted(urls) or [""]]
+            found = [
+                each for url in urls for each in self._complaints.get(url, {"": None}).values()
+            ]
+            if all(found):
+                raise StartupError("\n".join(filter(None, found)))
+        if is_new:
+            log.error(complaint)

@@ -159,7 +159,9 @@ class MemoryGateway(httpx.BaseTransport):
         for engine in self.new_engines(engines):
             pool.add(engine)
         sizes = {"context_length": 4096, "vocab_size": tokenizer.vocab_size + PADDING_ROWS}
-        self.parts.add_model(pool, ModelInfo(names=[name], root=name, **sizes | info), tokenizer)
+        self.parts.add_model(
+            pool, ModelInfo(**{"names": [name], "root": name} | sizes | info), tokenizer
+        )
         return pool
 
     def new_engines(self, count):

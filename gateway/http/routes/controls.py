@@ -9,11 +9,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from gateway.engines.controls import ControlState, TransferCall
+from gateway.errors import BadRequestError
 from gateway.http.bodies import read_admins_body, validate
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
 from gateway.http.watching import WatchConnection
-from gateway.serving.models import Models
+from gateway.serving.models import Models, ServedModel
 from gateway.serving.weights.operations import Operations
 from schemas import controls as wire
 from schemas.base import Schema
@@ -31,15 +32,21 @@ _TRANSFER_BODIES: dict[TransferCall, type[Schema]] = {
 def make_router(models: Models) -> APIRouter:
     router = new_router("training")
 
+    async def named(request: Request, in_body: str | None = None) -> ServedModel:
+        in_query = request.query_params.get("model")
+        if in_body and in_query and in_body != in_query:
+            raise BadRequestError("The query and the body name different models.", "model")
+        return await models.find(in_body or in_query, Exchange.of(request))
+
     async def read_query(request: Request, schema: type[Query]) -> tuple[Query, Operations]:
         values: dict[str, Any] = dict(request.query_params)
         if "tags" in values:
             values["tags"] = request.query_params.getlist("tags")
         query = validate(schema, values)
-        return query, (await models.find(query.model, Exchange.of(request))).weights
+        return query, await operations(request)
 
-    async def operations(request: Request) -> Operations:
-        return (await read_query(request, wire.ModelQuery))[1]
+    async def operations(request: Request, in_body: str | None = None) -> Operations:
+        return (await named(request, in_body)).weights
 
     async def states(request: Request) -> list[ControlState]:
         return await (await operations(request)).states()
@@ -47,7 +54,7 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/weights", response_model=wire.WeightsReply)
     async def load_weights(request: Request, body: wire.WeightsRequest) -> dict[str, Any]:
         """Load a checkpoint on every engine of the model, and answer when all serve it."""
-        weights = (await models.find(body.model, Exchange.of(request))).weights
+        weights = await operations(request, body.model)
         version = body.version
         errors = await _to_the_end(request, weights.load_weights, body.path, version, body.mode)
         return {
@@ -75,7 +82,8 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/update_weight_version")
     async def name_weights(request: Request, body: wire.VersionRequest) -> dict[str, Any]:
         """Name the weights that the engines have now."""
-        await _to_the_end(request, (await operations(request)).name_weights, body.new_version)
+        weights = await operations(request, body.model)
+        await _to_the_end(request, weights.name_weights, body.new_version)
         return {"success": True, "new_version": body.new_version}
 
     @router.post("/pause")
@@ -127,13 +135,18 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
     async def load_adapter(request: Request, body: wire.LoadAdapterRequest) -> Response:
         """Once this answers, a request may give the adapter's name as `model`."""
-        load = (await operations(request)).load_adapter
+        model = await named(request, body.model)
+        models.check_free(body.lora_name, model)
+        load = model.weights.load_adapter
         await _to_the_end(request, load, body.lora_name, body.lora_path, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
     async def unload_adapter(request: Request, body: wire.UnloadAdapterRequest) -> Response:
-        await _to_the_end(request, (await operations(request)).unload_adapter, body.lora_name)
+        """With several models and no `model`, the adapter's name chooses."""
+        is_open = len(models) > 1 and "model" not in request.query_params
+        weights = await operations(request, body.model or (body.lora_name if is_open else None))
+        await _to_the_end(request, weights.unload_adapter, body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     @router.get("/get_world_size")

@@ -48,7 +48,7 @@ def conversation_of(
 
 
 def stored_model(model: ServedModel) -> StoredModel:
-    return StoredModel(model.name, model.info.root, model.tokenizer)
+    return StoredModel(model.name, model.info.root, model.tokenizer, model.conversation_namespace)
 
 
 def make_router(models: Models) -> APIRouter:
@@ -57,10 +57,10 @@ def make_router(models: Models) -> APIRouter:
     @router.get(f"{CONVERSATION_PATH}/v1/models", response_model=ModelList)
     async def list_conversation_models(request: Request, conversation_id: str) -> dict[str, Any]:
         """As `/v1/models`, for a client whose base URL is a conversation."""
-        return model_list(models, request.query_params)
+        return model_list(models, Exchange.of(request), request.query_params)
 
     @router.get(f"{CONVERSATION_PATH}/v1/models/{{name:path}}", response_model=ModelCard)
     async def read_conversation_model(request: Request, conversation_id: str, name: str) -> Any:
-        return model_card(models, name)
+        return await model_card(models, Exchange.of(request), name)
 
     return router

@@ -11,6 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
 from gateway.engines.base import Sampling
 from gateway.engines.link_messages import PATH, VERSION, Hello
+from gateway.generation.planning import not_served
 from gateway.http.accounting import Accounting
 from gateway.http.clients import Clients
 from gateway.http.exchange import Exchange
@@ -32,7 +33,9 @@ def make_router(
     @router.websocket(PATH)
     async def link(socket: WebSocket) -> None:
         exchange = Exchange.of(socket)
-        model = models.default
+        model = await models.find(socket.query_params.get("model"), exchange)
+        if exchange.adapter:  # A link is to a model. Each of its requests may name an adapter.
+            raise not_served(exchange.adapter)
         info = msgspec.Raw(msgspec.msgpack.encode(model.info))
         limit, settings = exchange.limits.max_body_bytes, list(Sampling.__struct_fields__)
         state = StateReader(model.pool).read()

@@ -40,12 +40,12 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
 
     @router.get("/v1/models", response_model=ModelList)
     async def list_models(request: Request) -> dict[str, Any]:
-        """The model, and the LoRA adapters that its engines have loaded."""
-        return model_list(models, request.query_params)
+        """The models, and the LoRA adapters that their engines have loaded."""
+        return model_list(models, Exchange.of(request), request.query_params)
 
     @router.get("/v1/models/{name:path}", response_model=ModelCard)
     async def read_model(request: Request, name: str) -> Any:
-        return model_card(models, name)
+        return await model_card(models, Exchange.of(request), name)
 
     async def tokenize(request: Request, body: TokenizeRequest) -> None:
         """The ids of a text, or of the prompt that a chat would have."""
@@ -94,7 +94,8 @@ def make_router(models: Models, conversations: Conversations) -> APIRouter:
 
     @router.get("/tokenizer_info", response_model=TokenizerInfo)
     async def tokenizer_info(request: Request) -> dict[str, Any]:
-        model = models.default
+        """The query takes `model`."""
+        model = await models.find(request.query_params.get("model"), Exchange.of(request))
         names = ("bos_token", "eos_token", "pad_token", "unk_token")
         return {name: model.tokenizer.named_tokens.get(name) for name in names} | {
             "chat_template": model.dialect.default_template if model.dialect else None,

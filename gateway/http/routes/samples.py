@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 from gateway.conversations.conversation import Conversation, not_found
 from gateway.conversations.conversations import Conversations
 from gateway.conversations.listing import Entry, page_of
+from gateway.conversations.namespaces import StoredModel
 from gateway.conversations.stores import StoreDownError
 from gateway.errors import ApiError, BadRequestError, UnavailableError
 from gateway.http.bodies import validate
@@ -25,7 +27,7 @@ from gateway.protocols.common import error_body
 from gateway.serving.exporting import export
 from gateway.serving.json_text import to_json
 from gateway.serving.long_values import PIECE_BYTES, LongValues
-from gateway.serving.models import Models
+from gateway.serving.models import AbsentModel, Models, ServedModel
 from schemas import conversations as wire
 
 Query = TypeVar("Query", bound=BaseModel)
@@ -36,10 +38,6 @@ _JSON_LINES = "application/x-ndjson"
 
 def make_router(models: Models, conversations: Conversations, keyring: Keyring) -> APIRouter:
     router = new_router("conversations")
-
-    def named(exchange: Exchange, conversation_id: str, owner: str | None) -> Conversation:
-        model = stored_model(models.default)
-        return Conversation(conversations, exchange, model, conversation_id, owner)
 
     def described(entry: Entry) -> dict[str, Any]:
         team = keyring.teams.get(entry.owner)
@@ -53,35 +51,67 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         return keyring.owner_named(query.team)
 
     async def find(request: Request, conversation_id: str) -> Conversation:
-        """An admin finds any team's, its own first. It names the team if several have this id."""
-        exchange, owner = Exchange.of(request), owner_in(_query(request, wire.ExportQuery))
+        """With no `model` in the query it is looked for in each that the caller may use."""
+        exchange, query = Exchange.of(request), _query(request, wire.ExportQuery)
+        owner = owner_in(query)
         if not exchange.is_admin and owner not in (None, exchange.owner):
             raise ApiError(403, "admin_key_needed", "Only the admin key may name another owner.")
-        if owner is not None or not exchange.is_admin:
-            return named(exchange, conversation_id, owner)
-        candidates = [named(exchange, conversation_id, each) for each in {"", *keyring.teams}]
-        if len(candidates) == 1:
+        known = (
+            [await models.find(query.model, exchange)]
+            if query.model
+            else models.reachable(exchange)
+        )
+        find_in = partial(find_owner, exchange, conversation_id, owner)
+        found = {
+            model.name: conversation
+            for model in known
+            if isinstance(model, ServedModel)
+            and (conversation := await find_in(stored_model(model), must_exist=len(known) > 1))
+        }
+        if len(found) > 1:
+            message = f"Several models have this id. Add ?model=, with one of {sorted(found)}."
+            raise ApiError(409, "several_models", message, "model")
+        for conversation in found.values():
+            return conversation
+        for model in known:
+            if isinstance(model, AbsentModel):  # It may have it.
+                raise model.unavailable(model.names[0])
+        raise not_found()
+
+    async def find_owner(
+        exchange: Exchange,
+        conversation_id: str,
+        owner: str | None,
+        model: StoredModel,
+        *,
+        must_exist: bool,
+    ) -> Conversation | None:
+        """An admin finds any team's, its own first. It names the team if several have this id."""
+        owners = {"", *keyring.teams} if exchange.is_admin and owner is None else {owner}
+        candidates = [
+            Conversation(conversations, exchange, model, conversation_id, each) for each in owners
+        ]
+        if len(candidates) == 1 and not must_exist:
             return candidates[0]
         found = [candidate for candidate in candidates if await candidate.exists()]
         found = [each for each in found if each.owner == exchange.owner != ""] or found
         if len(found) > 1:
             message = "Several teams have this id. Add ?team= or ?owner=, from GET /conversations."
             raise ApiError(409, "several_owners", message, "owner")
-        if not found:
-            raise not_found()
-        return found[0]
+        return found[0] if found else None
 
-    async def page(query: wire.ListQuery, after: Entry, limit: int) -> tuple[list[Entry], bool]:
-        model = stored_model(models.default)
+    async def page(
+        model: StoredModel, query: wire.ListQuery, after: Entry, limit: int
+    ) -> tuple[list[Entry], bool]:
         owner = None if query.team is None else keyring.owner_named(query.team)
         return await page_of(conversations, model, query.kind, query.prefix, after, limit, owner)
 
     async def lines(
-        exchange: Exchange, query: wire.ListQuery, entry: Entry
+        exchange: Exchange, model: StoredModel, query: wire.ListQuery, entry: Entry
     ) -> AsyncGenerator[bytes, None]:
         """A conversation that cannot be read is a line with an error."""
         try:
-            conversation = named(exchange, *entry)
+            conversation = Conversation(conversations, exchange, model, *entry)
             async with conversation.reading(as_replies=query.kind == "replies") as (samples, _):
                 long_values = LongValues()
                 value = export(samples, long_values, mask_shared=query.mask_shared)
@@ -93,15 +123,15 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
             yield to_json(described(entry) | error_body(error))
         yield b"\n"
 
-    async def export_many(exchange: Exchange, query: wire.ListQuery) -> None:
+    async def export_many(exchange: Exchange, model: StoredModel, query: wire.ListQuery) -> None:
         limit = query.limit or wire.MAX_PAGE
-        entries, has_more = await page(query, _entry_in(query.after), limit)
+        entries, has_more = await page(model, query, _entry_in(query.after), limit)
         await exchange.start(200, {"content-type": _JSON_LINES})
         unsent = bytearray()
         try:
             while entries:
                 for entry in entries:
-                    async with aclosing(lines(exchange, query, entry)) as pieces:
+                    async with aclosing(lines(exchange, model, query, entry)) as pieces:
                         async for piece in pieces:
                             unsent += piece
                             if len(unsent) > PIECE_BYTES:
@@ -111,7 +141,7 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
                             exchange.check_connected()
                 if query.limit or not has_more:
                     break
-                entries, has_more = await page(query, entries[-1], limit)
+                entries, has_more = await page(model, query, entries[-1], limit)
         except UnavailableError as error:
             exchange.outcome = error.code
             unsent += to_json(error_body(error)) + b"\n"
@@ -128,10 +158,13 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         With `export=true` the reply is a line of JSON for each, as its own route gives it.
         """
         query = _query(request, wire.ListQuery)
+        model = stored_model(await models.find(query.model, Exchange.of(request)))
         if query.export:
-            await export_many(Exchange.of(request), query)
+            await export_many(Exchange.of(request), model, query)
             return
-        entries, has_more = await page(query, _entry_in(query.after), query.limit or _DEFAULT_PAGE)
+        entries, has_more = await page(
+            model, query, _entry_in(query.after), query.limit or _DEFAULT_PAGE
+        )
         cursor = f"{entries[-1].owner}:{entries[-1].id}" if has_more else None
         long_values = LongValues()
         data = long_values.list(map(described, entries), len(entries), 4)

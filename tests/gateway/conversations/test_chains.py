@@ -139,9 +139,10 @@ def test_another_effort_branches_only_if_it_changes_the_history(
 
 
 def test_another_model_gets_the_history_and_none_of_the_ids(gateway, client, toy, ids, spelled):
+    first = client.say("up")
     (other,) = gateway.add_model("other", toy).ready
     other.script = spelled
-    client.say("down", client.say("up"), model="other")
+    client.say("down", first, model="other")
     assert (words(toy, other), client.turns[-1]) == (TWO_TURNS, "branched")
 
 

@@ -19,15 +19,12 @@ from websockets.frames import Frame, Opcode
 from gateway.engines.remote import make_session
 from gateway.engines.timing import fair_timeout
 from gateway.http.listening import HttpServer, listen
-from gateway.scheduling.pool import Pool
 from gateway.server.assembly import Gateway
-from gateway.serving.health import HealthChecks
-from gateway.serving.upstreams import UpstreamOptions, Upstreams
-from gateway.serving.weights.keeper import Keeper
 from gateway.settings import Settings
 from harness.scripted import chain, chained, held
 from harness.servers import eventually
 from tests.gateway.engines.peers import scripted_link
+from tests.support.following import following_upstreams, until
 from tests.support.sse import generate, refusal
 
 SHORT_WAITS = ("--health-timeout", "2", "--stall-timeout", "4")
@@ -247,29 +244,7 @@ def test_a_resolver_with_no_descriptors_drops_no_engine(new_engine):
     asyncio.run(scenario())
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 @contextlib.asynccontextmanager
 async def following(url, **options):
-    settings = Settings(upstream=url, **options)
-    pool = Pool()
-    health = HealthChecks(
-        Keeper(pool, is_on=False),
-        health_timeout=settings.health_timeout,
-        stall_timeout=settings.stall_timeout,
-    )
-    upstreams = Upstreams(UpstreamOptions(settings.upstream), health)
-    await upstreams.discover()
-    running = asyncio.create_task(upstreams.run())
-    try:
-        await until(lambda: pool.ready)
-        yield pool
-        assert not running.done()
-    finally:
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
-        await upstreams.close()
+    async with following_upstreams(url, **options) as gateway:
+        yield gateway.models.default.pool

@@ -4,12 +4,10 @@ import socket
 import pytest
 
 from detok import Tokenizer
-from gateway.scheduling.pool import Pool
-from gateway.serving.health import HealthChecks
-from gateway.serving.upstreams import UpstreamOptions, Upstreams, _place_of_files
-from gateway.serving.weights.keeper import Keeper
+from gateway.serving.offers import place_of_files
 from harness.scripted import ScriptedVllm
 from harness.servers import eventually, free_port, tokenwire
+from tests.support.following import following_upstreams, until
 from tests.support.sse import generate, refusal
 from tests.support.toy import make_toy_model
 
@@ -42,10 +40,10 @@ def test_another_model_than_the_one_named(new_engine):
 
 
 def test_files_come_from_the_served_name_if_the_checkpoint_is_elsewhere(tmp_path):
-    assert _place_of_files(str(tmp_path), "org/model") == str(tmp_path)
-    assert _place_of_files(str(tmp_path / "step-7"), "org/model") == "org/model"
-    assert _place_of_files("org/tuned", "org/model") == "org/tuned"
-    assert _place_of_files(str(tmp_path / "step-7"), "prod") == str(tmp_path / "step-7")
+    assert place_of_files(str(tmp_path), "org/model") == str(tmp_path)
+    assert place_of_files(str(tmp_path / "step-7"), "org/model") == "org/model"
+    assert place_of_files("org/tuned", "org/model") == "org/tuned"
+    assert place_of_files(str(tmp_path / "step-7"), "prod") == str(tmp_path / "step-7")
 
 
 def test_waiting_ejection_and_return(new_engine, other, toy):
@@ -111,25 +109,19 @@ def test_the_pool_follows_a_dns_name(new_engine, monkeypatch):
 
     async def scenario():
         nonlocal answer
-        pool = Pool()
-        health = HealthChecks(Keeper(pool, is_on=False), health_timeout=5, stall_timeout=30)
-        upstreams = Upstreams(UpstreamOptions([f"dns+http://engines.test:{port}"]), health)
         answer = ["127.0.0.2"]
-        await upstreams.discover()
-        running = asyncio.create_task(upstreams.run())
-        for answer, expected in [  # noqa: B007
-            (["127.0.0.2", "127.0.0.3"], {"127.0.0.2", "127.0.0.3"}),
-            (["127.0.0.3"], {"127.0.0.3"}),
-            (socket.EAI_AGAIN, {"127.0.0.3"}),
-            (socket.EAI_NONAME, set()),
-        ]:
-            await asyncio.sleep(0.1)
-            async with asyncio.timeout(30):
-                while {engine.name for engine in pool.ready} != {f"{h}:{port}" for h in expected}:
-                    await asyncio.sleep(0.02)
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
-        await upstreams.close()
+        async with following_upstreams(f"dns+http://engines.test:{port}") as gateway:
+            pool = gateway.models.default.pool
+            for answer, hosts in [  # noqa: B007
+                (["127.0.0.2", "127.0.0.3"], {"127.0.0.2", "127.0.0.3"}),
+                (["127.0.0.3"], {"127.0.0.3"}),
+                (socket.EAI_AGAIN, {"127.0.0.3"}),
+                (socket.EAI_NONAME, set()),
+            ]:
+                names = {f"{host}:{port}" for host in hosts}
+                await asyncio.sleep(0.3)
+                await until(lambda names=names: {engine.name for engine in pool.ready} == names)
+            assert gateway.models.default.pool is pool  # The only model stays.
 
     asyncio.run(scenario())
 

@@ -71,11 +71,11 @@ def test_the_sdk_reads_and_pages_the_models(new_gateway, toy):
     for name in ("org/second", "third"):
         gateway.add_model(name, toy)
     models = sdk_of(gateway).models
-    assert [model.id for model in models.list()] == ["toy", "org/second", "third"]
-    assert [model.id for model in models.list(limit=2).data] == ["toy", "org/second"]
-    assert [model.id for model in models.list(limit=1)] == ["toy", "org/second", "third"]
-    assert [model.id for model in models.list(limit=1, before_id="third")] == ["org/second", "toy"]
-    assert models.list(after_id="third").data == []
+    assert [model.id for model in models.list()] == ["org/second", "third", "toy"]
+    assert [model.id for model in models.list(limit=2).data] == ["org/second", "third"]
+    assert [model.id for model in models.list(limit=1)] == ["org/second", "third", "toy"]
+    assert [model.id for model in models.list(limit=1, before_id="toy")] == ["third", "org/second"]
+    assert models.list(after_id="toy").data == []
 
     card = ModelInfo.model_validate(gateway.http.get("/v1/models/toy").json())
     assert (card.display_name, card.max_input_tokens) == ("toy", 4096)

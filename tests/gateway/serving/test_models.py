@@ -14,7 +14,7 @@ def other(tmp_path_factory):
 def test_each_model_has_its_own_engines_tokenizer_and_defaults(new_gateway, toy, other):
     gateway = new_gateway()
     (first,), (second,) = gateway.engines, gateway.add_model("other", other).ready
-    for model in (None, "other", "toy"):
+    for model in ("toy", "other", "toy"):
         generate(gateway, model=model, prompt="Hello moon", max_tokens=1)
 
     assert toy.encode("Hello moon") != other.encode("Hello moon")
@@ -32,7 +32,7 @@ def test_a_stream_never_moves_to_another_models_engine(new_gateway, other):
     pool.ready.clear()
     refusal(gateway.http.post("/v1/generate", json={"model": "other", "prompt": [5]}), 503)
     assert not gateway.engines[0].requests
-    assert len(generate(gateway, prompt=[5], max_tokens=1).ids) == 1
+    assert len(generate(gateway, model="toy", prompt=[5], max_tokens=1).ids) == 1
 
 
 def test_an_adapter_picks_the_model_and_the_engine_that_have_it(new_gateway, other):
