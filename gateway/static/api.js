@@ -23,11 +23,13 @@ async function call(path, key, options) {
   throw NOT_READY.includes(error.code) ? new AccessError(error.message) : new Error(error.message);
 }
 
-/** The name of the model, if the server can generate with it now. */
-export async function readyModel(key, signal) {
+/** The cards of the models and adapters that the key may use, if the server can generate now. */
+export async function readyModels(key, signal) {
   await call("health", "", { signal }); // First, because the server neither logs nor counts it.
   const response = await call("v1/models", key, { signal });
-  return (await response.json()).data[0].id;
+  const { data } = await response.json();
+  if (!data.length) throw new AccessError("No model that this key may use is being served.");
+  return data;
 }
 
 /** One event of either route as `{text, reasoning, tokens, finishReason}`. */

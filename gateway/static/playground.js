@@ -4,19 +4,23 @@ import { AccessError, generate } from "./api.js";
 import { clearChat, hasTurns, Turn } from "./chat.js";
 import { showCurl } from "./curl.js";
 import { $ } from "./dom.js";
+import { chosenModel } from "./model-picker.js";
 import { Reply } from "./reply.js";
 import { apiKey, buildRequest, chosenFields, chosenMode } from "./request.js";
-import { checkServer, hasProblem } from "./server-status.js";
+import { checkServer, hasProblem, isChecked, showChosenModel } from "./server-status.js";
 
 const LABELS = { text: "Prompt", ids: "Token ids, with commas or spaces", chat: "Your message" };
 const drafts = { text: $("prompt").value, ids: "504, 3575, 282, 4649, 314", chat: "Say hello in Korean." };
 let shownMode = "text";
+let shownModel = "";
 let running = null; // The AbortController of the reply that is arriving.
 let lastRequest = null; // The request whose reply the panel shows.
 let isEdited = false; // Whether the form has changed since that request.
 let shownError = null;
 
 function showForm() {
+  shownModel = chosenModel();
+  showChosenModel();
   $("history").hidden = shownMode !== "chat" || !hasTurns();
   const awaitsMessage = shownMode === "chat" && lastRequest?.mode === "chat" && !drafts.chat;
   showCurl(running || !isEdited || awaitsMessage ? lastRequest : null);
@@ -49,8 +53,9 @@ function setRunning(controller) {
 }
 
 function watchServer() {
-  checkServer(apiKey(), () => {
-    if (shownError instanceof AccessError) showStatus("ready");
+  return checkServer(apiKey(), (isMended) => {
+    if (isMended && shownError instanceof AccessError) showStatus("ready");
+    if (chosenModel() !== shownModel) showForm();
   });
 }
 
@@ -113,8 +118,9 @@ async function send() {
   if (shownError || hasProblem()) watchServer();
 }
 
-$("form").addEventListener("submit", (event) => {
+$("form").addEventListener("submit", async (event) => {
   event.preventDefault();
+  if (!isChecked(apiKey())) await watchServer(); // A key that was just typed may have other models.
   if (!running) send();
 });
 
@@ -151,6 +157,7 @@ document.addEventListener("keydown", (event) => {
 });
 $("stop").addEventListener("click", () => running?.abort());
 $("key").addEventListener("change", watchServer);
+$("picker").addEventListener("focus", watchServer); // Models and adapters come and go.
 
 clearReply();
 showForm();

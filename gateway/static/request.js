@@ -2,6 +2,7 @@
 
 import { messagesWith } from "./chat.js";
 import { $ } from "./dom.js";
+import { chosenModel } from "./model-picker.js";
 
 export const chosenMode = () => $("form").elements.mode.value;
 export const chosenFields = () => new FormData($("form")).getAll("fields");
@@ -20,11 +21,11 @@ export function buildRequest() {
   const mode = chosenMode();
   const text = $("prompt").value;
   if (!text) throw new Error(mode === "chat" ? "Type a message." : "Type a prompt.");
-  const body =
+  const input =
     mode === "chat"
       ? { messages: messagesWith(text), stream: true, stream_options: { include_usage: true } }
       : { prompt: mode === "ids" ? parseIds(text) : text };
-  body.fields = chosenFields();
+  const body = { model: chosenModel() || undefined, ...input, fields: chosenFields() };
   if (!body.fields.length) throw new Error("Choose at least one thing to stream back.");
   if ($("max-tokens").value) body.max_tokens = $("max-tokens").valueAsNumber;
   if ($("temperature").value) body.temperature = $("temperature").valueAsNumber;

@@ -340,6 +340,44 @@ def test_copy_gives_the_command_and_never_the_key(visit, keyed, host):
     assert "$API_KEY" in command and "secret" not in command
 
 
+# The model picker
+
+
+def test_the_picker_offers_what_the_key_may_use(visit, new_engine, new_gateway, tmp_path):
+    odd = "<img src=x> it's  $(b)"
+    first, second = new_engine(), new_engine()
+    first.adapters, second.names = ["sql"], [odd]
+    teams = f'[all]\nkeys = ["a"]\n[few]\nkeys = ["f"]\nmodels = [{json.dumps(odd)}]'
+    (tmp_path / "teams.toml").write_text(teams)
+    page = visit(new_gateway([first, second], "--teams", tmp_path / "teams.toml"))
+
+    def sent_with(key):
+        page.fill("#key", key)
+        with page.expect_request("**/generate") as request:
+            page.keyboard.press("Control+Enter")  # The key's box has not lost the focus.
+        wait_for(page, "#status", "ended")
+        return request.value.post_data_json["model"]
+
+    assert sent_with("f") == odd and page.is_hidden("#picker") and not first.requests
+    assert page.text_content("#model") == odd
+    assert sent_with("a") == odd
+    offered = page.locator("#picker option").all_text_contents()
+    assert (
+        sorted(offered) == [odd, "sql (adapter of toy)", "toy"] and not page.locator("img").count()
+    )
+    page.select_option("#picker", "sql")
+    assert curl_body(page)["model"] == page.text_content("#model") == "sql"
+    assert sent_with("a") == first.last["model"] == "sql"
+    if folder := os.getenv("TOKENWIRE_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/picker.png", full_page=True)
+    assert sent_with("f") == curl_body(page)["model"] == odd
+
+    page.fill("#key", "wrong")
+    page.keyboard.press("Tab")
+    wait_for(page, "#model", "refused this")
+    assert not page.locator("#picker option").count()
+
+
 # Errors
 
 
