@@ -5,14 +5,38 @@ revision: ""
 # Lets engines and gateways run the Python code that the model ships.
 trustRemoteCode: false
 
+# Several models, in place of the one above. Each entry has engines of its own.
+# An entry for `model` above, with no servedName, keeps that model's running engines, and takes
+# `revision` and `trustRemoteCode` from above unless it has its own. No other entry does.
+models: []
+#  - model: Qwen/Qwen3-8B     # The Hub name, or with `kind: none` the name that its upstreams serve.
+#    servedName: qwen         # What clients give as `model`. Default: the line above.
+#    revision: main
+#    trustRemoteCode: false
+#    chatTemplate: /templates/qwen.jinja   # A file in the gateways: see gateway.extraVolumes.
+#    replyFormat: hermes      # These three are the gateway's options of the same names.
+#    tokenizer: Qwen/Qwen3-8B
+#    conversationNamespace: ""
+#    engine: { replicas: 2 }  # Any of `engine` below. Maps merge, lists replace, and null removes.
+
 imagePullSecrets: []
 
 auth:
   # A Secret whose `api-key` holds the clients' keys, with commas between them.
   # Empty: one key is generated at install, and kept across upgrades.
   existingSecret: ""
-  # A Secret whose `engine-key` is the key that gateways send to engines. Empty: as above.
+  # Mounts `api-key` as a file, so that a change needs no restart. It then has one key to a line,
+  # and a comma is part of a key.
+  reload: false
+  # A Secret whose `engine-key` is the key that gateways send to engines. Empty: generated too.
   existingEngineSecret: ""
+
+# Teams, with their keys, models and quotas. See docs/teams.md. Gateways follow changes with no restart.
+teams:
+  # A Secret whose `teams.toml` is the file.
+  existingSecret: ""
+  # Or its tables, such as `research: { keys: ["sha256:..."], tokens_per_minute: 100000 }`.
+  definitions: {}
 
 hub:
   # For a gated model: a Secret whose `token` is a Hugging Face token, or the token itself.
@@ -30,6 +54,7 @@ gateway:
   image: tokenwire:0.1.0
   replicas: 2
   # More options of `tokenwire serve`, such as ["--max-hold", "0"], and more variables.
+  # In `args`, $(NAME) is a variable only if `env` has NAME. All else is text.
   args: []
   env: []
   resources:
@@ -38,11 +63,20 @@ gateway:
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}
+  podLabels: {}
+  affinity: {}
+  priorityClassName: ""
+  # `name` alone uses an account that exists. `automount` gives the pod the account's token.
+  serviceAccount: { create: false, name: "", annotations: {}, automount: false }
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
   autoscaling:
     enabled: false
     maxReplicas: 10
     cpuPercent: 60
 
+# With `models`, the defaults of each entry's `engine`.
 engine:
   # vllm: stock `vllm serve`. tokenwire: the Dockerfile's `engine` target, which costs less CPU.
   # none: no engine pods; give `upstreams`.
@@ -55,6 +89,8 @@ engine:
   # GPUs for each pod. The model is split over them by tensor parallelism.
   gpus: 1
   gpuResource: nvidia.com/gpu
+  # The address that engines listen on. Empty: all of the pod's, of both IP families.
+  host: ""
   # vLLM's own options, such as ["--max-model-len", "32768"].
   args: []
   env: []
@@ -74,6 +110,14 @@ engine:
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   podAnnotations: {}
+  podLabels: {}
+  affinity: {}
+  priorityClassName: ""
+  serviceAccount: { create: false, name: "", annotations: {}, automount: false }
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  service: { annotations: {} }
   # Adds engines when the histories in use outgrow their KV caches. `replicas` is then the fewest.
   # It needs KEDA, and a Prometheus that reads the gateways as monitoring.serviceMonitor does.
   autoscaling:
@@ -118,16 +162,28 @@ valkey:
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}
+  podLabels: {}
+  affinity: {}
+  priorityClassName: ""
+  serviceAccount: { create: false, name: "", annotations: {}, automount: false }
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  service: { annotations: {} }
 
 service:
   type: ClusterIP
   port: 80
+  annotations: {}
+  # PreferDualStack gives it an address of each family. Empty: the cluster's first family.
+  ipFamilyPolicy: ""
 
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach engines, and read any pod's metrics, such as a Prometheus.
   alsoAllow: []
-  # More peers that may read the gateways' metrics, which name the engines.
+  # More peers that may read the gateways' metrics, which name the engines, and with
+  # monitoring.engines the engines' too.
   # Empty: none; or, with monitoring.serviceMonitor, any pod of the cluster.
   metricsFrom: []
 
@@ -145,6 +201,8 @@ httpRoute:
 
 monitoring:
   serviceMonitor: false
+  # Also a ServiceMonitor for each model's engines. Stock vLLM then needs networkPolicy.metricsFrom.
+  engines: false
   alerts: false
   dashboard: false
   # Labels by which your Prometheus selects ServiceMonitors and rules.

@@ -1,12 +1,14 @@
 """Renders the chart with helm."""
 
 import subprocess
+from pathlib import Path
 
 import yaml
 
 from harness.servers import ROOT
 
 CHART = ROOT / "deploy/chart"
+MODELS = ("--values", Path(__file__).with_name("models.yaml"))
 AUTOSCALED = (
     "engine.autoscaling.enabled=true,engine.autoscaling.prometheusUrl=http://prometheus:9090"
 )
@@ -18,9 +20,17 @@ def run(*command, stdin=None):
     return result.stdout
 
 
-def render(*options):
-    documents = yaml.safe_load_all(run("helm", "template", "tokenwire", CHART, *options))
+def render(*options, release="tokenwire", stdin=None):
+    documents = yaml.safe_load_all(run("helm", "template", release, CHART, *options, stdin=stdin))
     return {(d["kind"], d["metadata"]["name"]): d for d in documents if d}
+
+
+def render_values(values, release="tokenwire"):
+    return render("--values", "-", release=release, stdin=yaml.dump(values))
+
+
+def pod_of(objects, name):
+    return objects["Deployment", name]["spec"]["template"]["spec"]
 
 
 def scaled_object(*options):

@@ -13,8 +13,9 @@ import yaml
 from gateway.settings import Settings
 from harness.prefix_cache import PrefixCache
 from harness.scripted import chain, chained, paced
-from harness.servers import BIN, FORK_CORE, Process, eventually, free_port, standin
-from tests.deploy.rendering import AUTOSCALED, CHART, render, run, scaled_object
+from harness.servers import FORK_CORE, eventually, free_port, standin
+from tests.deploy.pods import start, start_valkey
+from tests.deploy.rendering import AUTOSCALED, CHART, MODELS, render, run, scaled_object
 from tests.support.responses import checked_events
 from tests.support.sse import Streamed, generate, read_events, refusal
 
@@ -24,51 +25,10 @@ EVERYTHING = ("--values", Path(__file__).with_name("everything.yaml"))
 OUTSIDE = ("--set", "engine.kind=none,engine.upstreams={http://a:8000},auth.existingSecret=keys")
 
 
-def start(objects, name, port, swaps, more_env=None):
-    """Run a rendered container on loopback. `swaps` stand in for what only a cluster has."""
-    (container,) = objects["Deployment", name]["spec"]["template"]["spec"]["containers"]
-    metrics_port = free_port()
-
-    def local(text):
-        if text == "* -::*":
-            return "127.0.0.1"
-        if text == "9090":
-            return str(metrics_port)
-        for old, new in swaps.items():
-            text = text.replace(old, str(new))
-        return text
-
-    def value_of(entry):
-        if "value" in entry:
-            return local(entry["value"])
-        if secret := entry["valueFrom"].get("secretKeyRef"):
-            return base64.b64decode(
-                objects["Secret", secret["name"]]["data"][secret["key"]]
-            ).decode()
-        return swaps["0.0.0.0"]
-
-    env = {
-        entry["name"]: value_of(entry) for entry in container["env"] if entry["name"] != "HF_HOME"
-    }
-    program, *arguments = map(local, container["command"] + container["args"])
-    program = program if program == "sh" else BIN / program
-    process = Process([program, *arguments], port, env | (more_env or {}), swaps["0.0.0.0"])
-    process.env = env
-    process.metrics_url = f"http://{swaps['0.0.0.0']}:{metrics_port}/metrics"
-    return process
-
-
-def start_valkey(stack, objects):
-    port = free_port()
-    swaps = {"0.0.0.0": "127.0.0.1", "6379": port}
-    valkey = stack.enter_context(start(objects, "tokenwire-valkey", port, swaps))
-    eventually(lambda: "Ready to accept" in valkey.log or valkey.process.poll() is not None)
-    assert valkey.process.poll() is None, valkey.log
-    return valkey
-
-
 @pytest.mark.parametrize(
-    "options", [(), EVERYTHING, OUTSIDE], ids=["defaults", "everything", "no engines"]
+    "options",
+    [(), EVERYTHING, OUTSIDE, MODELS],
+    ids=["defaults", "everything", "no engines", "models"],
 )
 def test_an_api_server_takes_it(cluster, options):
     run("helm", "lint", "--strict", CHART, *options)
@@ -76,8 +36,9 @@ def test_an_api_server_takes_it(cluster, options):
     cluster(
         "kubectl", "apply", "--dry-run=server", "-f", "-", stdin=yaml.dump_all(objects.values())
     )
-    objects.pop(("Deployment", "tokenwire-engines"), None)  # vLLM's image runs as root.
-    rest = yaml.dump_all(objects.values())
+    rest = yaml.dump_all(  # vLLM's image runs as root.
+        each for each in objects.values() if "engine" not in each["metadata"]["labels"].values()
+    )
     assert (
         "PodSecurity"
         not in cluster("kubectl", "apply", "--dry-run=server", "-f", "-", stdin=rest).stderr
@@ -130,6 +91,20 @@ def test_an_upgrade_leaves_the_number_of_engines_alone(cluster):
     assert "replicas" not in render("--set", AUTOSCALED)["Deployment", "tokenwire-engines"]["spec"]
 
 
+def test_engines_run_on_through_an_upgrade_and_into_a_list_of_models(cluster):
+    def upgrade(*options):
+        cluster("helm", "upgrade", "--install", "grown", CHART, *options)
+        ours = "app.kubernetes.io/instance=grown,app.kubernetes.io/component=engine"
+        items = json.loads(cluster("kubectl", "get", "deploy", "-l", ours, "-o", "json").stdout)
+        return [item["spec"] for item in items["items"]]
+
+    (first,) = upgrade("--set", "model=org/a,revision=v1,engine.host=0.0.0.0")  # As it used to be.
+    models = "models[0].model=org/b,models[1].model=org/a"
+    both = upgrade("--set", f"model=org/a,revision=v1,{models}")
+    (added,) = (each["template"]["spec"]["containers"][0] for each in both if each != first)
+    assert first in both and not {"0.0.0.0", "--revision=v1"} & set(added["args"])
+
+
 @pytest.mark.parametrize("wrong", ["gateway.replica=3", "engine.kind=other", "engine.kind=none"])
 def test_wrong_values_are_refused(wrong):
     with pytest.raises(AssertionError, match=r"replica|kind"):
@@ -170,13 +145,23 @@ def test_alerts_and_dashboard(new_engine, new_gateway, tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.dump(rules))
     run("promtool", "check", "rules", tmp_path / "rules.yaml")
 
-    gateway = new_gateway([new_engine(cache=PrefixCache(1024))])
-    generate(gateway, prompt="a", max_tokens=2)
-    eventually(lambda: "\ntokenwire_working_set_ratio{" in gateway.http.get("/metrics").text)
-    exposed = gateway.http.get("/metrics").text
+    (tmp_path / "teams.toml").write_text('[research]\nkeys = ["k"]\nrequests_per_minute = 1')
+    gateway = new_gateway([new_engine(cache=PrefixCache(1024))], "--teams", tmp_path / "teams.toml")
+    key = {"authorization": "Bearer k"}
+    generate(gateway, key, prompt="a", max_tokens=2)
+    eventually(lambda: "\ntokenwire_working_set_ratio{" in gateway.metrics())
+    exposed = gateway.metrics()
     run("promtool", "check", "metrics", stdin=exposed)
     used = set(re.findall(r"(\w+)\{namespace", json.dumps(rules)))
     assert len(used) > 8 and used <= set(re.findall(r"^\w+", exposed, re.MULTILINE))
+    for metric, selector in re.findall(r"(\w+)\{(namespace.*?)\}", " ".join(queries)):
+        for label in {"team", "model"} & set(re.findall(r"(\w+)=", selector)):
+            assert re.search(rf"^{metric}\{{.*\b{label}=", exposed, re.MULTILINE)
+
+    ask = {"prompt": "a", "max_tokens": 1}
+    eventually(lambda: gateway.http.post("/v1/generate", json=ask, headers=key).status_code == 429)
+    (refusals,) = (re.search(r'outcome=~"(.*?)"', q)[1] for q in queries if "outcome=~" in q)
+    eventually(lambda: re.search(f'outcome="({refusals})".*team="research"', gateway.metrics()))
 
 
 def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
@@ -190,7 +175,7 @@ def test_the_rendered_gateways_run(new_engine, stack, toy_folder):
         "8080": port,
     }
     one, two = (
-        stack.enter_context(start(objects, "tokenwire", port, {"0.0.0.0": host} | swaps)).ready()
+        stack.enter_context(start(objects, "tokenwire", port, swaps, address=host)).ready()
         for host in ("127.0.0.1", "127.0.0.2")
     )
     body = {"prompt": [5], "max_tokens": 9, "resumable": True}
@@ -324,12 +309,12 @@ def test_a_hung_vllm_is_restarted_and_a_paused_one_is_not(new_engine):
 def test_the_rendered_engine_serves_the_rendered_gateway(stack, kind):
     objects = render("--set", f"engine.kind={kind},training.enabled=true")
     back, front = free_port(), free_port()
-    swaps = {"0.0.0.0": "127.0.0.1", "tokenwire-engines.default.svc": "localhost"}
+    swaps = {"tokenwire-engines.default.svc": "localhost"}
     env = standin() | (FORK_CORE if kind == "vllm" else {})
     stack.enter_context(
         start(objects, "tokenwire-engines", back, swaps | {"8000": back}, env)
     ).ready()
-    swaps |= {"localhost:8000": f"localhost:{back}", ":8080": f":{front}"}
+    swaps |= {":8000": f":{back}", ":8080": f":{front}"}
     gateway = stack.enter_context(
         start(objects, "tokenwire", front, swaps, {"TOKENWIRE_PORT": str(front)})
     ).ready()

@@ -23,11 +23,6 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
     secretKeyRef: { name: {{ index . 1 | quote }}, key: {{ index . 2 }} }
 {{- end }}
 
-{{/* A list as container arguments. `toString` would write 1048576 as 1.048576e+06. */}}
-{{- define "tokenwire.args" -}}
-[{{ range $i, $arg := . }}{{ if $i }}, {{ end }}{{ ternary $arg (toJson $arg) (kindIs "string" $arg) | toJson }}{{ end }}]
-{{- end }}
-
 {{- define "tokenwire.engineSecret" -}}
 {{ .Values.auth.existingEngineSecret | default (include "tokenwire.name" .) }}
 {{- end }}
@@ -40,24 +35,12 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 {{- end }}
 
-{{/* What both kinds of pod have. Takes (list $ .Values.gateway) or (list $ .Values.engine). */}}
-{{- define "tokenwire.pod" -}}
-{{- $values := (first .).Values -}}
-# A Service named tokenwire would set TOKENWIRE_PORT=tcp://..., and one named vllm VLLM_PORT.
-enableServiceLinks: false
-automountServiceAccountToken: false
-terminationGracePeriodSeconds: {{ add $values.shutdown.preStopSeconds $values.shutdown.drainSeconds 10 }}
-imagePullSecrets: {{ toJson $values.imagePullSecrets }}
-nodeSelector: {{ toJson (last .).nodeSelector }}
-tolerations: {{ toJson (last .).tolerations }}
-{{- end }}
-
-{{- define "tokenwire.preStop" -}}
-{{- with .Values.shutdown.preStopSeconds -}}
-lifecycle:
-  preStop:
-    sleep: { seconds: {{ . }} }
-{{- end }}
+{{/* Takes (list $ "option"). Not empty if gateway.args or gateway.env gives that option. */}}
+{{- define "tokenwire.hasOption" -}}
+{{- $gateway := (first .).Values.gateway }}
+{{- $variable := print "TOKENWIRE_" (last . | upper | replace "-" "_") }}
+{{- range $gateway.env }}{{ if eq .name $variable }}true{{ end }}{{ end }}
+{{- range $gateway.args }}{{ if regexMatch (printf "^--%s(=|$)" (last $)) (toString .) }}true{{ end }}{{ end }}
 {{- end }}
 
 {{/* What a client outside the cluster may reach. Metrics name the engines, and are not here. */}}
@@ -76,9 +59,7 @@ exact: [/, /docs, /openapi.json, /health, /tokenize, /detokenize, /tokenizer_inf
 {{/* Not empty if there may be several gateways, and no value gives them a store. */}}
 {{- define "tokenwire.needsStore" -}}
 {{- $gateway := .Values.gateway }}
-{{- $hasStore := or .Values.conversations.store .Values.conversations.existingSecret }}
-{{- range $gateway.env }}{{ if eq .name "TOKENWIRE_STORE" }}{{ $hasStore = true }}{{ end }}{{ end }}
-{{- range $gateway.args }}{{ if regexMatch "^--store(=|$)" (toString .) }}{{ $hasStore = true }}{{ end }}{{ end }}
+{{- $hasStore := or .Values.conversations.store .Values.conversations.existingSecret (include "tokenwire.hasOption" (list . "store")) }}
 {{- if and (not $hasStore) (or $gateway.autoscaling.enabled (gt (int $gateway.replicas) 1)) }}true{{ end }}
 {{- end }}
 

@@ -9,7 +9,7 @@ kind: Ingress
 metadata:
   name: {{ $name }}
   labels: {{- include "tokenwire.labels" (list $ "gateway") | nindent 4 }}
-  annotations: {{ mergeOverwrite $streaming .annotations | toJson }}
+  annotations: {{ mergeOverwrite $streaming (include "tokenwire.texts" .annotations | fromJson) | toJson }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}

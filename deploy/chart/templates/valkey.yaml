@@ -15,14 +15,10 @@ spec:
   template:
     metadata:
       # No version and no grace period from `shutdown`: any change here would empty the store.
-      labels: {{- include "tokenwire.selector" (list . "valkey") | nindent 8 }}
-      annotations: {{ toJson $valkey.podAnnotations }}
+      labels: {{ include "tokenwire.podLabels" (list $valkey (include "tokenwire.selector" (list . "valkey"))) }}
+      annotations: {{ include "tokenwire.texts" $valkey.podAnnotations }}
     spec:
-      enableServiceLinks: false
-      automountServiceAccountToken: false
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson $valkey.nodeSelector }}
-      tolerations: {{ toJson $valkey.tolerations }}
+      {{- include "tokenwire.pod" (list . $valkey $name) | nindent 6 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -44,6 +40,7 @@ spec:
               --bind, "* -::*", --port, "6379", --save, "", --appendonly, "no",
               --maxmemory, "{{ int $valkey.memoryMiB }}mb", --maxmemory-policy, noeviction,
             ]
+          {{- include "tokenwire.optional" (list "envFrom" $valkey.envFrom) | nindent 10 }}
           env:
             {{- include "tokenwire.valkeyPassword" (list . "PASSWORD") | nindent 12 }}
           ports:
@@ -60,12 +57,15 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
+          {{- include "tokenwire.optional" (list "volumeMounts" $valkey.extraVolumeMounts) | nindent 10 }}
+      {{- include "tokenwire.optional" (list "volumes" $valkey.extraVolumes) | nindent 6 }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
   labels: {{- include "tokenwire.labels" (list . "valkey") | nindent 4 }}
+  {{- include "tokenwire.annotations" $valkey.service | nindent 2 }}
 spec:
   selector: {{- include "tokenwire.selector" (list . "valkey") | nindent 4 }}
   ports:
