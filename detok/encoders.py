@@ -8,6 +8,7 @@ from __future__ import annotations
 import secrets
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import fastokens
@@ -153,19 +154,46 @@ class FallbackEncoder:
             return self._reference.encode_plain(text)
 
 
+class StoredReference:
+    """The reference encoder as its definition and its answers to the probes. It can be pickled.
+
+    The encoder is built again only if a text needs it.
+    """
+
+    def __init__(self, reference: ReferenceEncoder, added: Sequence[str], limit: TextLimit) -> None:
+        self.answers = _answers(reference, added)
+        self._definition = reference.definition()
+        self._limit = limit
+
+    def definition(self) -> str:
+        return self._definition
+
+    @cached_property
+    def _encoder(self) -> ReferenceEncoder:
+        return ReferenceEncoder(tokenizers.Tokenizer.from_str(self._definition), self._limit)
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        return self._encoder.encode(text, add_special_tokens)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._encoder.encode_plain(text)
+
+
 def fastest_equal(
-    reference: ReferenceEncoder, added: Sequence[str], has_every_byte: bool
+    reference: ReferenceEncoder | StoredReference, added: Sequence[str], has_every_byte: bool
 ) -> TextEncoder:
     """The fast encoder if it loads this tokenizer and agrees on every probe, else the reference."""
-    probes = [*PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in added[-300:])]
     try:
         fast = FastEncoder(reference.definition())
-        if not all(
-            fast.encode(text, special).ids == reference.encode(text, special).ids
-            for text in probes
-            for special in (True, False)
-        ) or any(fast.encode_plain(text) != reference.encode_plain(text) for text in PROBES):
+        stored = reference.answers if isinstance(reference, StoredReference) else None
+        if _answers(fast, added) != (stored or _answers(reference, added)):
             return reference
     except ValueError:
         return reference
     return fast if has_every_byte else FallbackEncoder(fast, reference)
+
+
+def _answers(encoder: TextEncoder, added: Sequence[str]) -> list[list[int]]:
+    probes = [*PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in added[-300:])]
+    whole = [encoder.encode(text, special).ids for text in probes for special in (True, False)]
+    return whole + [encoder.encode_plain(text) for text in PROBES]

@@ -59,6 +59,10 @@ class ModelFiles:
                 facts += [name, file_digest(file, "sha256").hexdigest()]
         return sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
+    def vocabulary_bytes(self) -> int:
+        """The size of the first file that is found to have the vocabulary."""
+        return next((path.stat().st_size for path in map(self.find, _VOCABULARY_FILES) if path), 0)
+
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         if (path := self.find(name)) is None:

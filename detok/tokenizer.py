@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from detok.encoders import ReferenceEncoder, TextEncoder, TextLimit, fastest_equal
+from detok.encoders import ReferenceEncoder, StoredReference, TextEncoder, TextLimit, fastest_equal
 from detok.files import ModelFiles
 from detok.stream import Stream
 from detok.table import UnsupportedTokenizerError, View, build_table
@@ -73,14 +73,21 @@ class Tokenizer:
         files = ModelFiles.of(name, options)
         return cls(load_source(name, **options), speed_up=speed_up, files=files)
 
-    def speed_up(self) -> None:
+    def speed_up(self) -> bool:
         """Switch to the fastest encoder that gives the same ids. It takes about a second to build.
 
         `load` does this unless told not to. Other threads may use the tokenizer meanwhile.
+        False if only the tokenizers library gives its ids.
         """
-        if isinstance(self._encoder, ReferenceEncoder):
+        if isinstance(self._encoder, ReferenceEncoder | StoredReference):
             has_every_byte = self.byte_ids.keys() >= _UTF8_BYTES
             self._encoder = fastest_equal(self._encoder, list(self.added_tokens), has_every_byte)
+        return not isinstance(self._encoder, ReferenceEncoder | StoredReference)
+
+    def drop_reference(self) -> None:
+        """Before it is sped up, keep only what can be pickled for another process."""
+        assert isinstance(self._encoder, ReferenceEncoder)
+        self._encoder = StoredReference(self._encoder, list(self.added_tokens), self._slow_limit)
 
     def limit_texts(self, *, max_bytes: int, max_slow_bytes: int) -> None:
         """Raise `TextTooLongError` for longer texts, as encoding takes many times their memory.

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from detok import Tokenizer
+from detok.apart import load_apart
 from detok.files import ModelFiles
 from gateway.errors import StartupError
 
 log = logging.getLogger(__name__)
+
+_QUICK_BYTES = 256 << 10
+_children = threading.Semaphore(2)  # Each takes hundreds of megabytes while it runs.
 
 CONFIGURABLE = (
     "temperature",
@@ -73,8 +78,12 @@ class ModelInfo(msgspec.Struct, kw_only=True):
         log.warning("Found no config for %s, so sampling defaults are neutral.", self.root)
 
 
-def load_tokenizer(source: str, options: LoadOptions) -> Tokenizer:
+def load_tokenizer(source: str, options: LoadOptions, *, spares_loop: bool = False) -> Tokenizer:
+    """`spares_loop` is for a thread of a process that is serving. It takes longer."""
     try:
+        if spares_loop and ModelFiles.of(source, options).vocabulary_bytes() > _QUICK_BYTES:
+            with _children:
+                return load_apart(source, **options)
         return Tokenizer.load(source, speed_up=False, **options)
     except Exception as error:  # The tokenizers library and a model's own code raise any kind.
         raise loading_error(

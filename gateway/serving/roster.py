@@ -45,7 +45,7 @@ class Roster:
 
     def __init__(self, wanted: WantedModels, hosting: Hosting, health_timeout: float) -> None:
         self.models: list[UpstreamModel] = []
-        self.tokenizers = Tokenizers()
+        self.tokenizers = Tokenizers(lambda: hosting.models.has_served)
         self._wanted = wanted
         self._hosting = hosting
         self._timeout = health_timeout

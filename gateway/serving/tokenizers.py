@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from importlib import import_module
 from typing import TypeVar
 
@@ -67,7 +68,8 @@ class _Load:
 class Tokenizers:
     """Keeps no tokenizer alive: each is freed with the last model that has it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_serving: Callable[[], bool]) -> None:
+        self._is_serving = is_serving
         self._loads: list[_Load] = []
         self._import: asyncio.Future[object] | None = None
 
@@ -91,7 +93,8 @@ class Tokenizers:
         for load in self._loads:
             if load.asked == asked or _are_equal(load.digest, digest):
                 return await load.tokenizer()
-        self._loads.append(load := _Load(asked, digest, lambda: load_tokenizer(source, options)))
+        work = partial(load_tokenizer, source, options, spares_loop=self._is_serving())
+        self._loads.append(load := _Load(asked, digest, work))
         return await load.tokenizer()
 
 

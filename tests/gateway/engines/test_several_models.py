@@ -172,10 +172,10 @@ def test_a_slow_or_broken_model_holds_no_other_up(
 ):
     load, hub_answers = tokenizers.load_tokenizer, threading.Event()
 
-    def slow_load(source, options):
+    def slow_load(source, options, **how):
         if source == str(moon_folder):
             hub_answers.wait(60)
-        return load(source, options)
+        return load(source, options, **how)
 
     monkeypatch.setattr(tokenizers, "load_tokenizer", slow_load)
     engines = [serve(tmp_path, toy, "broken"), serve(moon_folder, moon, "moon")]
