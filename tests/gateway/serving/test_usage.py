@@ -122,7 +122,7 @@ def test_a_resumable_stream_is_billed_for_what_came_after_its_client_left(gatewa
 
 
 def test_each_request_on_a_link_is_billed_to_the_team_of_its_key(gateway, engine):
-    link = gateway.open_websocket(PATH, f"version={VERSION}", RED)
+    link = gateway.open_websocket(PATH, f"version={VERSION}&model=toy", RED)
     for name, script in (("a", [Delta("", [7], cached_tokens=1), 8]), ("b", [BREAK]), ("c", [7])):
         engine.script = script
         request = EngineRequest(id=name, prompt=[5, 6], sampling=Sampling(max_tokens=2))
