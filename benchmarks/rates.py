@@ -2,7 +2,8 @@
 
 python -m benchmarks.rates [--rounds 9]
 
-Each gateway has a team with both limits and a team with none, which take turns.
+Each gateway has a team with both limits and a team with none, which take turns. The engine is
+scripted, and answers at once.
 """
 
 import argparse
@@ -13,8 +14,10 @@ import tempfile
 import uvloop
 
 from benchmarks.load import run_all, table
-from benchmarks.stacks import Stack, engine_env
-from harness.servers import redis_server, tokenwire, vllm_serve
+from benchmarks.stacks import Stack
+from detok import Tokenizer
+from harness.scripted import ScriptedVllm
+from harness.servers import MODEL, redis_server, tokenwire
 
 TEAMS_FILE = """
 [free]
@@ -25,7 +28,7 @@ requests_per_minute = 1e9
 tokens_per_minute = 1e9
 """
 BODY = {"prompt": list(range(100, 140)), "max_tokens": 1}
-REQUESTS = {1: 150, 64: 640}
+REQUESTS = {1: 100, 64: 320}
 """In a round, by how many are open at once."""
 
 
@@ -57,7 +60,8 @@ def main():
     with contextlib.ExitStack() as running:
         teams = running.enter_context(tempfile.NamedTemporaryFile("w", suffix=".toml"))
         print(TEAMS_FILE, file=teams, flush=True)
-        engine = running.enter_context(vllm_serve(rust=True, env=engine_env(step_ms=0))).ready()
+        engine = running.enter_context(ScriptedVllm(MODEL, Tokenizer.load(MODEL)))
+        engine.script = [7]
         redis = running.enter_context(redis_server())
         for name, store in (("memory", "memory"), ("Redis", f"redis://127.0.0.1:{redis.port}")):
             with tokenwire(

@@ -86,7 +86,7 @@ def test_redis_follows_the_rules_of_a_replica_alone(run, monkeypatch):
         monkeypatch.setattr("gateway.serving.rates.allowance.MINUTE", 6e9)
         store = shared.counting._store
         slow = store._script.script.replace("MINUTE = 60000", "MINUTE = 6e12")
-        store._script = store._link.redis.register_script(slow)
+        store._script = store._redis.register_script(slow)
         decisions = set()
         for _ in range(300):
             if running and rng.random() < 0.45:
@@ -164,6 +164,19 @@ def test_each_replica_enforces_alone_until_the_store_returns(run, _server, monke
                 assert ended.value.value is None
             finally:
                 _server.signal_all(signal.SIGCONT) if fault == "hung" else _server.start()
+        await back_with_the_store(one)
+        assert not await admit(other)
+
+    run(scenario)
+
+
+def test_a_store_that_is_down_at_first_is_used_once_it_is_up(run, _server):
+    async def scenario(one, other):
+        _server.kill()
+        try:
+            assert [bool(await admit(one)) for _ in range(3)] == [True, True, False]
+        finally:
+            _server.start()
         await back_with_the_store(one)
         assert not await admit(other)
 
