@@ -44,7 +44,7 @@ from gateway.http.link_state import StateReader
 from gateway.http.linked_use import LinkedUse
 from gateway.pacing import take_turn
 from gateway.protocols.common import decode_sampler
-from gateway.serving.models import ServedModel
+from gateway.serving.served_model import ServedModel
 from gateway.tracing.context import TraceContext
 from schemas.link import LinkRequest
 

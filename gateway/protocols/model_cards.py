@@ -8,7 +8,8 @@ from typing import Any
 
 from gateway.caller import Caller
 from gateway.errors import BadRequestError, quoted
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
+from gateway.serving.served_model import ServedModel
 from schemas.tokenizer import ModelCard, ModelList
 
 

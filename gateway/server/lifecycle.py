@@ -52,7 +52,7 @@ class GatewayProcess:
         listeners = [listener, listen(host, metrics_port)] if metrics_port else [listener]
         gateway = self._gateway
         http = asyncio.create_task(self._http.serve(listeners))
-        engines = asyncio.create_task(gateway.run_engines(self._vllm_arguments))
+        engines = asyncio.create_task(gateway.host.run_engines(self._vllm_arguments))
         chores = [
             asyncio.create_task(run_clock(gateway, self._settings)),
             asyncio.create_task(gateway.keyring.watch()),

@@ -27,8 +27,8 @@ from gateway.serving.encoding import Answer, ChatEncoder, ReplyContext
 from gateway.serving.ignored import ignored_header
 from gateway.serving.keeping import Keeping
 from gateway.serving.kept_turn import KeptTurn
-from gateway.serving.models import ServedModel
 from gateway.serving.parsed_reply import ParsedReply
+from gateway.serving.served_model import ServedModel
 from gateway.serving.shortening import shortened_prompt
 from gateway.threads import ON_LOOP_BYTES, run_sized
 

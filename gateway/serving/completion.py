@@ -13,7 +13,7 @@ from gateway.generation.options import GenerationOptions
 from gateway.pacing import take_turn
 from gateway.serving.encoding import Answer, ReplyContext, ReplyEncoder
 from gateway.serving.ignored import ignored_header
-from gateway.serving.models import ServedModel
+from gateway.serving.served_model import ServedModel
 from gateway.threads import run_sized
 
 

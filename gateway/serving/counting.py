@@ -9,7 +9,7 @@ from gateway.chat.messages import ChatInput
 from gateway.conversations.chain import Chain
 from gateway.conversations.conversation import Conversation
 from gateway.errors import BadRequestError
-from gateway.serving.models import ServedModel
+from gateway.serving.served_model import ServedModel
 from gateway.threads import run_sized
 
 

@@ -17,8 +17,8 @@ from gateway.errors import ApiError
 from gateway.generation.job import Job, Update, Usage
 from gateway.serving.kept_turn import KeptTurn
 from gateway.serving.long_values import LongValues
-from gateway.serving.models import ServedModel
 from gateway.serving.open_part import OpenPart
+from gateway.serving.served_model import ServedModel
 
 if TYPE_CHECKING:
     from gateway.tracing.spans import Span

@@ -17,9 +17,10 @@ from gateway.generation.admission import Admission
 from gateway.generation.counters import BOUNDS, Counters
 from gateway.generation.ledger import Account, Totals
 from gateway.keys.keyring import Keyring
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
 from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
+from gateway.serving.served_model import ServedModel
 from gateway.team import ANYONE, Team
 
 _BY_MODEL = ("model",)

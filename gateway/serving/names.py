@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Protocol, TypeVar
 
+from gateway.caller import Caller
+
 
 class Named(Protocol):
     """A model, whether or not it is loaded."""
@@ -22,6 +24,11 @@ class Named(Protocol):
 
 
 _NamedT = TypeVar("_NamedT", bound=Named)
+
+
+def allowed_names(caller: Caller) -> frozenset[str] | None:
+    """None if it may use all."""
+    return None if caller.is_admin else caller.team.models
 
 
 def holders(name: str, models: Sequence[_NamedT]) -> list[_NamedT]:

@@ -19,8 +19,9 @@ from gateway.errors import StartupError
 from gateway.scheduling.pool import Pool
 from gateway.serving.health import HealthChecks
 from gateway.serving.model_options import ModelOptions
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
 from gateway.serving.offers import NOT_ANSWERING, Offer, cards_when_ready
+from gateway.serving.served_model import ServedModel
 from gateway.serving.tokenizers import Tokenizers, in_own_thread
 
 log = logging.getLogger(__name__)

@@ -47,7 +47,7 @@ def start(request, monkeypatch):
     async def run(settings):
         gateway = Gateway(settings)
         gateway.request_log.close()
-        await gateway.run_engines([])
+        await gateway.host.run_engines([])
 
     return lambda model, **options: asyncio.run(
         run(Settings(model=str(model), engine=request.param, **options))

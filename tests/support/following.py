@@ -19,7 +19,7 @@ async def following_upstreams(upstream, **options):
     """Gives the `Gateway`, once an engine is ready."""
     gateway = Gateway(Settings(upstream=upstream, **options))
     gateway.request_log.close()
-    running = asyncio.create_task(gateway.run_engines([]))
+    running = asyncio.create_task(gateway.host.run_engines([]))
     try:
         await until(lambda: gateway.models.has_ready_engine or running.done())
         assert not running.done(), running.exception()

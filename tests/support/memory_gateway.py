@@ -155,11 +155,11 @@ class MemoryGateway(httpx.BaseTransport):
 
     def add_model(self, name, tokenizer, engines=1, **info):
         """Returns the model's pool. `info` has further fields of `ModelInfo`."""
-        pool = self.call(self.parts.new_pool)
+        pool = self.call(self.parts.host.new_pool)
         for engine in self.new_engines(engines):
             pool.add(engine)
         sizes = {"context_length": 4096, "vocab_size": tokenizer.vocab_size + PADDING_ROWS}
-        self.parts.add_model(
+        self.parts.host.add_model(
             pool, ModelInfo(**{"names": [name], "root": name} | sizes | info), tokenizer
         )
         return pool

@@ -64,7 +64,7 @@ class OneAtATime(Scheduler):
 
 def one_at_a_time(tokenizer, engines=1, **settings):
     """A `MemoryGateway` with that scheduler. Its `lines` are the request log's."""
-    with mock.patch("gateway.server.assembly.Scheduler", OneAtATime):
+    with mock.patch("gateway.server.hosting.Scheduler", OneAtATime):
         gateway = MemoryGateway(tokenizer, engines, **settings)
     gateway.lines = []
     gateway.parts.request_log.add = gateway.lines.append

@@ -14,7 +14,8 @@ from gateway.http.bodies import read_admins_body, validate
 from gateway.http.exchange import Exchange
 from gateway.http.route import new_router
 from gateway.http.watching import WatchConnection
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
+from gateway.serving.served_model import ServedModel
 from gateway.serving.weights.operations import Operations
 from schemas import controls as wire
 from schemas.base import Schema

@@ -13,7 +13,8 @@ from gateway.conversations.namespaces import StoredModel
 from gateway.http.exchange import Exchange
 from gateway.http.route import Endpoint, add_post, new_router
 from gateway.protocols.model_cards import model_card, model_list
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
+from gateway.serving.served_model import ServedModel
 from schemas.tokenizer import ModelCard, ModelList
 
 CONVERSATION_PATH = "/conversations/{conversation_id}"

@@ -28,9 +28,10 @@ from gateway.serving.encoding import Answer
 from gateway.serving.ignored import ignored_header
 from gateway.serving.json_text import to_json
 from gateway.serving.keeping import Recall
-from gateway.serving.models import Models, ServedModel
+from gateway.serving.models import Models
 from gateway.serving.rates.limits import RateLimits
 from gateway.serving.recalling import recall
+from gateway.serving.served_model import ServedModel
 
 Send = Callable[[Exchange, Answer], Awaitable[None]]
 

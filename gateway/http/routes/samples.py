@@ -27,7 +27,8 @@ from gateway.protocols.common import error_body
 from gateway.serving.exporting import export
 from gateway.serving.json_text import to_json
 from gateway.serving.long_values import PIECE_BYTES, LongValues
-from gateway.serving.models import AbsentModel, Models, ServedModel
+from gateway.serving.models import AbsentModel, Models
+from gateway.serving.served_model import ServedModel
 from schemas import conversations as wire
 
 Query = TypeVar("Query", bound=BaseModel)

@@ -250,7 +250,7 @@ def test_a_name_or_an_option_keeps_the_gateway_to_one_model(
                 assert ready(gateway) == {"moon": 1}
                 assert (await find(gateway, None)).name == "moon"
         with pytest.raises(StartupError, match="--reply-format the gateway serves one model"):
-            await Gateway(Settings(upstream=urls, reply_format="none")).run_engines([])
+            await Gateway(Settings(upstream=urls, reply_format="none")).host.run_engines([])
         first.health = 503
         async with following_upstreams(urls, reply_format="none") as gateway:
             first.health = 200
