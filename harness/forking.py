@@ -16,7 +16,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from harness import preload
+from harness import preload, warm_spawning
 
 
 class Forked:
@@ -92,6 +92,8 @@ def _start_server(caller, log):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
+    if warm_spawning.SWITCH in env:
+        warm_spawning.start()
     sys.argv = command
     runpy.run_module(command[0], run_name="__main__", alter_sys=True)
 

@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness import warm_spawning
 from harness.forking import Forked
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +31,8 @@ QUIET = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 FORK_CORE = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # A spawned core imports everything again.
+WARM_CORES = {warm_spawning.SWITCH: "1"}
+"""For a gateway with vLLM in it, in a test that is not about its processes."""
 PATIENT = ("--health-timeout", "120", "--stall-timeout", "300")
 """For a gateway whose engine shares its cores, in a test that is not about health."""
 _claims = contextlib.ExitStack()
@@ -172,8 +176,8 @@ def allow_forking():
 def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
     """A gateway that has keys also gets a metrics port, so that `Process.metric` can read it.
 
-    After `allow_forking`, one that has upstreams or vLLM is forked, unless `python` is given or
-    `env` has a variable that a library might read at import. vLLM's core always starts afresh.
+    After `allow_forking`, it is forked, unless `python` is given or `env` has a variable that a
+    library might read at import. One with an engine of its own is forked only beside vLLM.
     """
     port, env = port or free_port(), env or {}
     command = ["gateway", "serve", "--host", host, "--port", port]
@@ -186,7 +190,8 @@ def tokenwire(*arguments, env=None, host="127.0.0.1", port=None, python=None):
     command += arguments
     has_upstreams = "--upstream" in arguments or "TOKENWIRE_UPSTREAM" in env
     has_only_settings = all(name.startswith(("TOKENWIRE_", "STANDIN_", "OTEL_")) for name in env)
-    if _may_fork and (has_upstreams or "vllm" in arguments) and has_only_settings and not python:
+    has_libraries = has_upstreams or ("--engine" in arguments and find_spec("vllm"))
+    if _may_fork and has_libraries and has_only_settings and not python:
         server = ForkedProcess("gateway" if has_upstreams else "vllm", command, port, env, host)
     else:
         server = Process([python or sys.executable, "-m", *command], port, env, host)

@@ -26,6 +26,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 allow_forking()
+# torch's threads spin while they wait for each other, which is very slow on busy cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(20_000)  # As the gateway does. Imports make many objects, and few cycles.
 if not find_spec("vllm"):  # transformers imports torch wherever it finds it, which takes seconds.
     sys.modules["torch"] = None
@@ -153,6 +155,5 @@ def new_gateway(stack):
 @pytest.fixture(scope="session")
 def local():
     """The real model on the local engine."""
-    # torch's threads spin while they wait for each other, which is very slow on busy cores.
-    with tokenwire(MODEL, "--engine", "local", *PATIENT, env={"OMP_NUM_THREADS": "1"}) as server:
+    with tokenwire(MODEL, "--engine", "local", *PATIENT) as server:
         yield server.ready(timeout=900)

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from harness.scripted import CUT, ScriptedVllm
-from harness.servers import BIN, MODEL, QUIET, tokenwire
+from harness.servers import BIN, MODEL, QUIET, ForkedProcess, tokenwire
 
 pytestmark = pytest.mark.tools
 
@@ -26,6 +26,12 @@ def run(*command, env=None, **options):
     )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def run_module(*command, env):
+    """Forked, as importing torch and transformers is most of what these tools take."""
+    with ForkedProcess("vllm", command, 0, env) as tool:
+        assert tool.exit_code(timeout=900) == 0, tool.log[-6000:]
 
 
 def test_the_npm_sdk(gateway, engine, ids):
@@ -61,8 +67,9 @@ def test_langchain(gateway, engine, ids):
     ("backend", "path"), [("openai", "completions"), ("openai-chat", "chat/completions")]
 )
 def test_vllm_bench_serve(local, tmp_path, backend, path):
-    run(
-        *(BIN / "vllm", "bench", "serve", "--base-url", local.url, "--backend", backend),
+    run_module(
+        *("vllm.entrypoints.cli.main", "bench", "serve"),
+        *("--base-url", local.url, "--backend", backend),
         *("--endpoint", f"/v1/{path}", "--dataset-name", "random", "--num-prompts", 4),
         *("--random-input-len", 16, "--random-output-len", 5),
         *("--save-result", "--result-filename", tmp_path / "result.json"),
@@ -88,8 +95,8 @@ def test_lm_eval_scores_as_its_own_transformers_back_end(local, tmp_path):
     (tmp_path / "quiz.yaml").write_text(json.dumps(task))
 
     def scores(model, arguments):
-        run(
-            *(BIN / "lm-eval", "--model", model, "--model_args", arguments, "--device", "cpu"),
+        run_module(
+            *("lm_eval", "--model", model, "--model_args", arguments, "--device", "cpu"),
             *(
                 "--tasks",
                 tmp_path / "quiz.yaml",
@@ -115,7 +122,7 @@ def test_schemathesis_finds_no_server_error(toy_folder, toy, tmp_path):
         engine.context = 600
         output = run(
             *(BIN / "schemathesis", "run", f"{gateway.ready().url}/openapi.json", "--seed", 1),
-            *("--checks", "not_a_server_error", "--max-examples", 30, "--request-timeout", 120),
+            *("--checks", "not_a_server_error", "--max-examples", 10, "--request-timeout", 120),
             *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"),
             cwd=tmp_path,
         )

@@ -13,9 +13,7 @@ pytestmark = pytest.mark.tools
 
 KEY = ("--admin-key", "boss")
 PROCESSED = ("--logprobs-mode", "processed_logprobs")
-ONE_THREAD = {
-    "OMP_NUM_THREADS": "1"
-}  # torch's threads spin while they wait, on cores that we share.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 CACHED_MODEL = {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}  # The engines have fetched it.
 
 
@@ -46,13 +44,13 @@ def train(new_gateway, tmp_path):
 
 def test_the_reward_rises_on_two_local_engines(stack, train):
     options = (MODEL, "--engine", "local", *KEY, *PROCESSED, *PATIENT)
-    engines = [stack.enter_context(tokenwire(*options, env=ONE_THREAD)) for _ in range(2)]
+    engines = [stack.enter_context(tokenwire(*options)) for _ in range(2)]
     rows = train(engines, steps=3)
     assert rows[-1]["reward"] > rows[0]["reward"] + 0.1
 
 
 @pytest.mark.vllm
 def test_the_logprobs_are_right_on_vllms_own_runner(stack, train):
-    env = standin("real") | ONE_THREAD | {"VLLM_SERVER_DEV_MODE": "1"}
+    env = standin("real") | {"VLLM_SERVER_DEV_MODE": "1"}
     options = ("--max-model-len", "256", "--dtype", "float32", *PROCESSED)
     train([stack.enter_context(vllm_serve(*options, env=env))], steps=1, rollouts=4)

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from harness.servers import MODEL, PATIENT, QUIET, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, QUIET, WARM_CORES, standin, tokenwire, vllm_serve
 
 
 @pytest.fixture(scope="package")
@@ -10,7 +10,7 @@ def own_engine(tmp_path_factory):
     """One for two of the ways, as its core takes long to start."""
     trace = tmp_path_factory.mktemp("vllm") / "trace.jsonl"
     options = ("--engine", "vllm", *PATIENT, "--", "--max-num-seqs", "64")
-    with tokenwire(MODEL, *options, env=standin(trace=trace)) as engine:
+    with tokenwire(MODEL, *options, env=standin(trace=trace) | WARM_CORES) as engine:
         engine.trace = trace
         yield engine.ready()
 

@@ -8,7 +8,7 @@ import pytest
 
 from gateway.engines.vllm_http import VllmHttpEngine
 from harness.scripted_controls import until
-from harness.servers import PATIENT, standin, tokenwire, vllm_serve
+from harness.servers import PATIENT, WARM_CORES, standin, tokenwire, vllm_serve
 from tests.gateway.engines.peers import opened
 from tests.gateway.weights.fleet import KEY, get, post
 from tests.support.controls_contract import (
@@ -37,7 +37,7 @@ def tiny(tmp_path_factory):
 
 def in_process(tiny, *words, ours=()):
     options = ("--engine", "vllm", *ours, *KEY, *PATIENT, "--", *ENGINE, *words)
-    return tokenwire(tiny.checkpoint(0), *options, env=standin("real"))
+    return tokenwire(tiny.checkpoint(0), *options, env=standin("real") | WARM_CORES)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from harness.servers import MODEL, PATIENT, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, WARM_CORES, standin, tokenwire, vllm_serve
 from tests.support import anthropic_api
 from tests.support.responses import respond
 from tests.support.sse import generate, refusal
@@ -22,7 +22,7 @@ LOOP = {"prompt": "Say: cat" + " cat" * 6, "max_tokens": 6, "temperature": 0, "i
 @pytest.fixture(scope="module")
 def ours():
     with tokenwire(
-        MODEL, "--engine", "vllm", *PATIENT, "--", *ENGINE, env=standin("real")
+        MODEL, "--engine", "vllm", *PATIENT, "--", *ENGINE, env=standin("real") | WARM_CORES
     ) as server:
         server.http.timeout = 300
         yield server.ready()

@@ -26,7 +26,7 @@ class TinyModels:
         self._child = subprocess.Popen(
             [sys.executable, "-m", __name__],
             cwd=ROOT,
-            env=os.environ | QUIET | {"OMP_NUM_THREADS": "1"},
+            env=os.environ | QUIET,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

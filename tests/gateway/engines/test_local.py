@@ -53,7 +53,7 @@ def test_allowed_ids_ranks_and_no_cache(local):
 @pytest.fixture(scope="module")
 def reference():
     command = [sys.executable, "-m", "tests.gateway.engines.reference"]
-    env = os.environ | QUIET | {"OMP_NUM_THREADS": "1"}
+    env = os.environ | QUIET
     cases = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
     # More than one chunk of prefill.
     assert min(len(cases[name]["prompt"]) for name in ("long", "scored")) > 256

@@ -20,7 +20,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def local_engine(tiny):
     options = ("--engine", "local", "--logprobs-mode", "processed_logprobs", *KEY, *PATIENT)
-    with tokenwire(tiny.checkpoint(0), *options, env={"OMP_NUM_THREADS": "1"}) as server:
+    with tokenwire(tiny.checkpoint(0), *options) as server:
         yield server.ready()
 
 

@@ -1,0 +1,42 @@
+"""Lets a forked server's spawned processes skip importing their libraries too.
+
+vLLM spawns a process for each core, which then imports torch and transformers for 15 s. Here it
+comes from multiprocessing's fork server instead, and that is forked from a process that has them.
+Such a core is not the gateway's own child, so tests of signals and exits must not use this.
+"""
+
+import os
+import sys
+from multiprocessing import forkserver, resource_tracker, spawn, util
+from multiprocessing.context import ForkServerProcess, SpawnProcess
+from unittest import mock
+
+SWITCH = "STANDIN_WARM_SPAWNING"
+
+
+def start():
+    """Call before the server has any thread."""
+    describe, prepare = spawn.get_preparation_data, spawn.prepare
+
+    def prepare_with_environment(data):  # vLLM tells each process its rank there.
+        os.environ.update(data["environment"])
+        prepare(data)
+
+    spawn.get_preparation_data = lambda name: describe(name) | {"environment": dict(os.environ)}
+    spawn.prepare = prepare_with_environment
+    resource_tracker.ensure_running()
+    with mock.patch.object(util, "spawnv_passfds", _fork_and_run):
+        forkserver.ensure_running()
+    SpawnProcess._Popen = staticmethod(ForkServerProcess._Popen)
+
+
+def _fork_and_run(python, arguments, descriptors):
+    """In place of starting `python -c CODE`. It ends with the server's process group."""
+    if pid := os.fork():
+        return pid
+    try:
+        forkserver._forkserver._lock.release()
+        exec(arguments[arguments.index("-c") + 1], {})
+    finally:
+        sys.stderr.flush()
+        os._exit(0)
