@@ -6,12 +6,11 @@ Such a core is not the gateway's own child, so tests of signals and exits must n
 """
 
 import os
-import sys
 from multiprocessing import forkserver, resource_tracker, spawn, util
 from multiprocessing.context import ForkServerProcess, SpawnProcess
-from unittest import mock
 
 SWITCH = "STANDIN_WARM_SPAWNING"
+_spawn = util.spawnv_passfds
 
 
 def start():
@@ -24,19 +23,19 @@ def start():
 
     spawn.get_preparation_data = lambda name: describe(name) | {"environment": dict(os.environ)}
     spawn.prepare = prepare_with_environment
-    resource_tracker.ensure_running()
-    with mock.patch.object(util, "spawnv_passfds", _fork_and_run):
-        forkserver.ensure_running()
     SpawnProcess._Popen = staticmethod(ForkServerProcess._Popen)
+    resource_tracker.ensure_running()
+    util.spawnv_passfds = _fork_and_run
+    forkserver.ensure_running()
 
 
 def _fork_and_run(python, arguments, descriptors):
     """In place of starting `python -c CODE`. It ends with the server's process group."""
+    util.spawnv_passfds = _spawn
     if pid := os.fork():
         return pid
     try:
-        forkserver._forkserver._lock.release()
+        forkserver._forkserver.ensure_running = lambda: None  # A core's workers come from here too.
         exec(arguments[arguments.index("-c") + 1], {})
     finally:
-        sys.stderr.flush()
         os._exit(0)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from gateway.engines.link import LinkEngine
-from harness.servers import MODEL, PATIENT, WARM_CORES, eventually, standin, tokenwire, vllm_serve
+from harness.servers import MODEL, PATIENT, eventually, standin, tokenwire, vllm_serve
 from tests.gateway.engines.peers import opened, report_when
 from tests.support.contract import EngineContract
 from tests.support.sse import Streamed, generate, read_events
@@ -47,7 +47,7 @@ class SeveralIdsAStep(EngineContract):
 def two_ranks():
     """The last test that uses this ends it."""
     options = ("--engine", "vllm", "--stall-timeout", "15", "--", "-dp", "2", *SPECULATION)
-    with tokenwire(MODEL, *options, env=standin(step_ms=20) | WARM_CORES) as server:
+    with tokenwire(MODEL, *options, env=standin(step_ms=20)) as server:
         yield server.ready(timeout=600)
 
 
