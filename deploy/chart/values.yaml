@@ -54,7 +54,7 @@ gateway:
   image: tokenwire:0.1.0
   replicas: 2
   # More options of `tokenwire serve`, such as ["--max-hold", "0"], and more variables.
-  # In `args`, $(NAME) is a variable only if `env` has NAME. All else is text.
+  # In `args`, as in any pod, $(NAME) is one of the container's variables, and $$ is $.
   args: []
   env: []
   resources:

@@ -122,13 +122,22 @@ def test_prometheus_reaches_each_kind_of_engine_with_no_key(objects):
         assert [r["ports"] for r in rules if prometheus in r["from"]] == [[{"port": number}]]
 
 
-def test_values_stay_text():
-    texts = ["$(VLLM_API_KEY)", "$$(a) $$$ $b", '{"$ref": "#/a"}', "a: b\n- 'c' {{ d }}", "no", ""]
+def test_null_removes_a_default_list_from_one_model():
+    models = [{"model": "a", "engine": {"args": None, "tolerations": None, "env": None}}]
+    objects = render_values({"model": "a", "models": models, "engine": {"args": ["--own"]}})
+    assert "--own" not in container_of(objects, "tokenwire-engines")["args"]
+    assert not pod_of(objects, "tokenwire-engines")["tolerations"]
+
+
+def test_values_stay_text_and_args_may_name_variables():
+    texts = ["$(unset) $b", '{"$ref": "#/a"}', "a: b\n- 'c' {{ d }}", "no", ""]
+    from_secret = ["--admin-key", "$(ADMIN_KEY)"]
     team = {"keys": ['a"\\\n😀<'], "requests_per_minute": 10_000_000}
     objects = render_values(
         {
-            "models": [{"model": texts[0], "servedName": 'x"] $(HF_HOME)'}],
-            "engine": {"args": [*texts, "$(OWN)"], "env": [{"name": "OWN", "value": 7}]},
+            "models": [{"model": "$(VLLM_API_KEY)$$", "servedName": 'x"] $(HF_HOME)'}],
+            "engine": {"args": [*texts, "$(OWN)$(HF_HOME)"], "env": [{"name": "OWN", "value": 7}]},
+            "gateway": {"args": from_secret, "envFrom": [{"secretRef": {"name": "keys"}}]},
             "teams": {"definitions": {'r&d "a.b"': team}},
         }
     )
@@ -136,7 +145,8 @@ def test_values_stay_text():
     container = container_of(objects, name)
     env = {entry["name"]: entry.get("value", "a key") for entry in container["env"]}
     args = [expand(arg, env) for arg in container["args"]]
-    assert args[0] == texts[0] and args[-7:] == [*texts, "7"]
+    assert args[0] == "$(VLLM_API_KEY)$$" and args[-6:] == [*texts, "7/models"]
+    assert container_of(objects, "tokenwire")["args"] == from_secret
     assert '--served-model-name=x"] $(HF_HOME)' in args
     teams = data_of(objects, "Secret", "tokenwire-teams")["teams.toml"]
     assert tomllib.loads(teams) == {'r&d "a.b"': team}
@@ -166,7 +176,6 @@ def test_stock_vllm_is_given_an_address_that_its_kernel_has(objects, tmp_path, a
         ("{models: [{model: a}], engine: {args: [--served-model-name, b]}}", "servedName"),
         ("{models: [{model: a}], gateway: {args: [--chat-template=t]}}", "--chat-template"),
         ("gateway: {podLabels: {app.kubernetes.io/component: engine}}", "podLabels"),
-        ("gateway: {args: [--admin-key, $(TOKENWIRE_API_KEY)]}", "text the key"),
         ("teams: {existingSecret: a, definitions: {b: {keys: [c]}}}", "not both"),
         ("monitoring: {serviceMonitor: true, engines: true}", "metricsFrom"),
     ],

@@ -14,27 +14,14 @@
 {{- toJson $texts }}
 {{- end }}
 
-{{/*
-A scalar for a container's argument or variable, as JSON. There Kubernetes would replace $(NAME)
-with a variable's value, which may be a key, and $$ with $.
-*/}}
+{{/* A name for a container's argument or variable, where Kubernetes would expand $(NAME) and $$. */}}
 {{- define "tokenwire.literal" -}}
-{{- $text := include "tokenwire.text" . }}
-{{- ternary (replace "$" "$$" $text) $text (regexMatch "[$][$(]" $text) | toJson }}
+{{ ternary (replace "$" "$$" .) . (regexMatch "[$][$(]" .) }}
 {{- end }}
 
-{{/* Takes (list ARGUMENTS ENV). $(NAME) stays a reference only if the user's own ENV has NAME. */}}
+{{/* A list as container arguments. As in any pod, $(NAME) in one is a variable. */}}
 {{- define "tokenwire.args" -}}
-{{- $args := list }}
-{{- range first . }}
-{{- $arg := include "tokenwire.literal" . }}
-{{- range last $ }}{{ $arg = replace (printf "$$(%s)" .name) (printf "$(%s)" .name) $arg }}{{ end }}
-{{- $args = append $args $arg }}
-{{- end }}
-{{- with regexFind `--[a-z-]+-(key|password)(","|=)[$][$][(]\w+[)]` (join "," $args) }}
-{{- fail (printf "In args, %s would make that text the key. Give the variable in env." (replace `","` " " . | replace "$$" "$")) }}
-{{- end -}}
-[{{ join ", " $args }}]
+[{{ range $i, $arg := . }}{{ if $i }}, {{ end }}{{ include "tokenwire.text" $arg | toJson }}{{ end }}]
 {{- end }}
 
 {{/* A map of tables as TOML. JSON's strings, numbers and lists are TOML's too; `toToml` writes 60 as 60.0. */}}

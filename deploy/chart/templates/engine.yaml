@@ -10,17 +10,17 @@
 {{- fail (printf "Stock vLLM's control routes take no key. With training.enabled, set networkPolicy.enabled or %s.kind=tokenwire." $model.path) }}
 {{- end }}
 {{- $host := include "tokenwire.engineHost" (list $ $model) }}
-{{- $args := list $model.model }}
+{{- $args := list (include "tokenwire.literal" $model.model) }}
 {{- if or $host $isOurs }}{{ $args = concat $args (list "--host" ($host | default "::")) }}{{ end }}
 {{- $args = concat $args (list "--port" 8000) }}
-{{- if ne $model.servedName $model.model }}{{ $args = append $args (print "--served-model-name=" $model.servedName) }}{{ end }}
+{{- if ne $model.servedName $model.model }}{{ $args = append $args (print "--served-model-name=" (include "tokenwire.literal" $model.servedName)) }}{{ end }}
 {{- if $isOurs }}
 {{- $args = concat $args (list "--metrics-port" 9090 "--drain-timeout" $drain "--") }}
 {{- else }}
 {{- $args = concat $args (list "--shutdown-timeout" $drain "--enable-scale-out" "--enable-prompt-tokens-details") }}
 {{- end }}
 {{- $args = concat $args (list "--tensor-parallel-size" $engine.gpus) $engine.args }}
-{{- with $model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
+{{- with $model.revision }}{{ $args = append $args (print "--revision=" (include "tokenwire.literal" .)) }}{{ end }}
 {{- if $model.trustRemoteCode }}{{ $args = append $args "--trust-remote-code" }}{{ end }}
 ---
 apiVersion: apps/v1
@@ -72,7 +72,7 @@ spec:
               model=$1; shift; exec vllm serve "$model" --host "$host" "$@"
             - sh
           {{- end }}
-          args: {{ include "tokenwire.args" (list $args $engine.env) }}
+          args: {{ include "tokenwire.args" $args }}
           {{- include "tokenwire.optional" (list "envFrom" $engine.envFrom) | nindent 10 }}
           env:
             - { name: HF_HOME, value: /models }

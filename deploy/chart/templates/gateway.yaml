@@ -34,10 +34,6 @@ spec:
   {{- end }}
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
-  {{- if .Values.models }}
-  # A gateway is ready with its first model, and needs seconds more for the others.
-  minReadySeconds: 15
-  {{- end }}
   # A gateway is not ready before an engine is.
   progressDeadlineSeconds: {{ mul (add $startupMinutes 5) 60 }}
   selector:
@@ -69,7 +65,7 @@ spec:
         - name: gateway
           image: {{ $gateway.image | quote }}
           command: [tokenwire, serve]
-          args: {{ include "tokenwire.args" (list $gateway.args $gateway.env) }}
+          args: {{ include "tokenwire.args" $gateway.args }}
           {{- include "tokenwire.optional" (list "envFrom" $gateway.envFrom) | nindent 10 }}
           env:
             - { name: TOKENWIRE_HOST, value: "::" }
@@ -94,16 +90,16 @@ spec:
             - { name: TOKENWIRE_MODELS, value: /etc/tokenwire/models/models.toml }
             {{- else }}
             {{- if $hasEngines }}
-            - { name: TOKENWIRE_MODEL, value: {{ include "tokenwire.literal" .Values.model }} }
+            - { name: TOKENWIRE_MODEL, value: {{ include "tokenwire.literal" .Values.model | toJson }} }
             {{- end }}
             {{- with .Values.revision }}
-            - { name: TOKENWIRE_REVISION, value: {{ include "tokenwire.literal" . }} }
+            - { name: TOKENWIRE_REVISION, value: {{ include "tokenwire.literal" . | toJson }} }
             {{- end }}
             {{- if .Values.trustRemoteCode }}
             - { name: TOKENWIRE_TRUST_REMOTE_CODE, value: "true" }
             {{- end }}
             {{- end }}
-            - { name: TOKENWIRE_UPSTREAM, value: {{ include "tokenwire.literal" (join "," $upstreams) }} }
+            - { name: TOKENWIRE_UPSTREAM, value: {{ join "," $upstreams | toJson }} }
             - { name: TOKENWIRE_PEERS, value: "dns+http://{{ $name }}-peers.{{ .Release.Namespace }}.svc:8080" }
             - name: TOKENWIRE_REPLICA_ADDRESS
               valueFrom:
@@ -111,7 +107,7 @@ spec:
             {{- if .Values.conversations.existingSecret }}
             {{- include "tokenwire.fromSecret" (list "TOKENWIRE_STORE" .Values.conversations.existingSecret "url") | nindent 12 }}
             {{- else if .Values.conversations.store }}
-            - { name: TOKENWIRE_STORE, value: {{ include "tokenwire.literal" .Values.conversations.store }} }
+            - { name: TOKENWIRE_STORE, value: {{ toJson .Values.conversations.store }} }
             {{- else if include "tokenwire.runsValkey" . }}
             - { name: TOKENWIRE_STORE, value: "redis://{{ $name }}-valkey.{{ .Release.Namespace }}.svc:6379" }
             {{- include "tokenwire.valkeyPassword" (list . "TOKENWIRE_STORE_PASSWORD") | nindent 12 }}
