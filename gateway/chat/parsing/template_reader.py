@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -48,18 +48,20 @@ class Regions:
         self.has_calls = "tool_calls" in fields
         self.marks = marks
         self.spelled_markers = Choices(spelled=map(literal, marks.tokens))
-        self._patterns = [
+        patterns = [
             pattern
             for field in self.template.fields.values()
             for pattern in (field.open_re, field.close_re)
             if pattern is not None
         ]
-        self.is_plain_text = lru_cache(1 << 16)(self._is_plain_text)
+        # Not a method, whose cycle would keep the tokenizer of a model that has gone.
+        self.is_plain_text = lru_cache(1 << 16)(partial(_is_plain_text, patterns))
 
-    def _is_plain_text(self, text: str) -> bool:
-        """Whether no delimiter can start in `text`."""
-        matches = (pattern.search(text, partial=True) for pattern in self._patterns)
-        return all(match is None or match.start() == len(text) for match in matches)
+
+def _is_plain_text(patterns: list[Any], text: str) -> bool:
+    """Whether no delimiter can start in `text`."""
+    matches = (pattern.search(text, partial=True) for pattern in patterns)
+    return all(match is None or match.start() == len(text) for match in matches)
 
 
 class TemplateReader:

@@ -1,6 +1,8 @@
 """The reply format that start-up picks, for templates that no family's data describes."""
 
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -89,6 +91,14 @@ def test_a_response_template_is_honoured(tmp_path, as_option):
     special = '<|muse|>Hm<|answer|>.<|stop|>@{"name": "find", "arguments": {"a": "<|answer|>"}}@'
     assert read(special) == ("Hm.", "", [("find", {"a": "<|answer|>"})])
     assert read(text, stop=["so", "B"])[:2] == ("Hm <|stop|> so.", "A.\n")
+
+
+def test_a_dialect_lets_go_of_its_tokenizer_with_no_collection():
+    dialect = make_dialect(model(response_template=OWN_TEMPLATE))
+    tokenizer = weakref.ref(dialect.tokenizer)
+    gc.collect()
+    del dialect
+    assert tokenizer() is None
 
 
 def test_our_parser_stands_in_for_a_response_template_that_says_the_same():
