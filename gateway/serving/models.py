@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic
 
 from gateway.caller import Caller
 from gateway.errors import ApiError, BadRequestError, UnavailableError, no_engine, quoted
@@ -16,6 +17,7 @@ from gateway.serving.served_model import ServedModel
 LOADING = ("loading", "is loading")
 BROKEN = ("no_engine", "cannot be served now; the gateway's log says why")
 NO_ENGINE = ("no_engine", "has no engine that is ready")
+_START_WAIT_SECONDS = 15.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +51,7 @@ class Models:
         """Those that have just lost their engines, and may return. They claim no name."""
         self.changes = 0
         """How often a model has been added, or has ended."""
+        self._start_ends = 0.0
 
     @property
     def has_served(self) -> bool:
@@ -70,7 +73,24 @@ class Models:
     def has_ready_engine(self) -> bool:
         return any(model.is_up for model in self._models)
 
+    @property
+    def are_several(self) -> bool:
+        """Counting those that are not loaded."""
+        return len(self._known()) > 1
+
+    def is_starting(self) -> bool:
+        """Whether a new replica should wait for more of its models before it is sent traffic.
+
+        It would refuse what other replicas serve. Once this has said no, it always does.
+        """
+        is_loading = any(model.error == LOADING for model in self.expected)
+        if not is_loading and all(model.has_been_up for model in self._models):
+            self._start_ends = 0.0
+        return monotonic() < self._start_ends
+
     def add(self, model: ServedModel) -> None:
+        if not self.has_served:
+            self._start_ends = monotonic() + _START_WAIT_SECONDS
         self._models.append(model)
         self.changes += 1
         sharing = [other for other in self._models if other.tokenizer is model.tokenizer]
@@ -117,15 +137,17 @@ class Models:
                     listed[name] = model
         return listed
 
-    def reachable(self, caller: Caller) -> list[ServedModel | AbsentModel]:
-        """The models of which the caller may use anything, if only an adapter."""
+    def reachable(self, caller: Caller) -> dict[str, ServedModel | AbsentModel]:
+        """The models of which the caller may use anything, each by a name that it may give."""
         self._check_started()
         allowed, known = allowed_names(caller), self._known()
-        return [
-            model
-            for model in known
-            if is_granted(model, allowed, known) or any(n in model.adapters for n in allowed or ())
-        ]
+        found: dict[str, ServedModel | AbsentModel] = {}
+        for model in known:
+            if is_granted(model, allowed, known):
+                found.setdefault(model.names[0], model)
+            elif own := [n for n in allowed or () if usable_holders(n, allowed, known) == [model]]:
+                found[min(own)] = model
+        return found
 
     def grants(self, model: ServedModel, caller: Caller) -> bool:
         """Whether the caller may use the model itself."""

@@ -111,7 +111,8 @@ class Roster:
             if not for_good:
                 absent = AbsentModel(served.names, NO_ENGINE, served.adapters)
                 self._gone[served.name] = absent, monotonic() + REMEMBERED_SECONDS
-            self._closing.add(task := model.leave(served))
+        if task := model.leave():
+            self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
     def publish(self) -> None:

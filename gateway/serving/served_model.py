@@ -68,6 +68,10 @@ class ServedModel:
     def is_up(self) -> bool:
         return bool(self.pool.ready or self.pool.joining)
 
+    @property
+    def has_been_up(self) -> bool:
+        return self.is_up or bool(self._last_engines)
+
     def require_dialect(self) -> Dialect:
         if self.dialect is None:
             message = "This model has no chat template. Start the server with --chat-template."

@@ -126,11 +126,13 @@ class UpstreamModel:
             raise
         tasks.create_task(self._close_when_idle(engine))
 
-    def leave(self, model: ServedModel) -> asyncio.Task[None]:
-        """Take it out of service. The task ends when its streams have."""
+    def leave(self) -> asyncio.Task[None] | None:
+        """Take it out of service, or keep it from entering. The task ends when its streams have."""
         self._is_leaving = True
-        self._hosting.forget_model(model)
-        return asyncio.create_task(self._close_after_streams(model))
+        if self.served is None:
+            return None
+        self._hosting.forget_model(self.served)
+        return asyncio.create_task(self._close_after_streams(self.served))
 
     async def _close_after_streams(self, model: ServedModel) -> None:
         while self._engines:
@@ -167,6 +169,8 @@ class UpstreamModel:
             )
             await in_own_thread(lambda: info.read_files([source, files], options.load_options))
         add_model = await in_own_thread(lambda: hosting.prepare_model(tokenizer, options))
+        if self._is_leaving:
+            return
         self._health = hosting.health_checks(hosting.new_pool())
         self.served = add_model(self._health.pool, info)
         self._keeping = asyncio.create_task(self._health.keeper.run())

@@ -145,7 +145,7 @@ def make_router(models: Models) -> APIRouter:
     @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
     async def unload_adapter(request: Request, body: wire.UnloadAdapterRequest) -> Response:
         """With several models and no `model`, the adapter's name chooses."""
-        is_open = len(models) > 1 and "model" not in request.query_params
+        is_open = models.are_several and "model" not in request.query_params
         weights = await operations(request, body.model or (body.lora_name if is_open else None))
         await _to_the_end(request, weights.unload_adapter, body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.errors import draining, no_engine
+from gateway.errors import UnavailableError, draining, no_engine
 from gateway.generation.admission import Admission
 from gateway.http.route import new_router
 from gateway.serving.metrics import Metrics
@@ -25,6 +25,8 @@ def make_router(models: Models, admission: Admission, metrics: Metrics) -> APIRo
             raise draining()
         if not models.has_ready_engine:
             raise no_engine()
+        if models.is_starting():
+            raise UnavailableError("loading", "The server is still loading its models.")
         return {"status": "ready"}
 
     @router.get("/health/live")

@@ -58,14 +58,14 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
         if not exchange.is_admin and owner not in (None, exchange.owner):
             raise ApiError(403, "admin_key_needed", "Only the admin key may name another owner.")
         known = (
-            [await models.find(query.model, exchange)]
+            {query.model: await models.find(query.model, exchange)}
             if query.model
             else models.reachable(exchange)
         )
         find_in = partial(find_owner, exchange, conversation_id, owner)
         found = {
-            model.name: conversation
-            for model in known
+            name: conversation
+            for name, model in known.items()
             if isinstance(model, ServedModel)
             and (conversation := await find_in(stored_model(model), must_exist=len(known) > 1))
         }
@@ -74,9 +74,9 @@ def make_router(models: Models, conversations: Conversations, keyring: Keyring) 
             raise ApiError(409, "several_models", message, "model")
         for conversation in found.values():
             return conversation
-        for model in known:
+        for name, model in known.items():
             if isinstance(model, AbsentModel):  # It may have it.
-                raise model.unavailable(model.names[0])
+                raise model.unavailable(name)
         raise not_found()
 
     async def find_owner(

@@ -11,6 +11,7 @@ from gateway.engines.base import EngineRequest, Fault, Sampling
 from gateway.engines.link_messages import PATH, VERSION, decode_step
 from gateway.errors import StartupError
 from gateway.server.assembly import Gateway
+from gateway.serving.models import BROKEN, LOADING, AbsentModel
 from gateway.settings import Settings
 from tests.support.memory_gateway import MemoryGateway
 from tests.support.sse import generate, refusal
@@ -21,6 +22,7 @@ TEAMS = {
     "sun": ["toy"],
     "moon": ["luna", "crater"],
     "tuner": ["tuned"],
+    "tuners": ["tuned", "crater"],
     "vague": ["default"],
 }
 HELLO = [{"role": "user", "content": "Hello moon"}]
@@ -185,6 +187,34 @@ def test_a_conversation_is_found_in_its_own_model(gateway):
     names = [entry["id"] for entry in call("GET", "?model=moon", "admin").json()["data"]]
     assert names == ["both", "one"]
     assert call("GET", "/both").is_success
+
+
+def test_a_team_with_only_adapters_is_never_told_their_models(gateway):
+    http, headers = gateway.http, key("tuners")
+    replies = [ask(gateway, "tuners", "tuned", path) for path in BODIES]
+    replies.append(ask(gateway, "tuners", "crater", "/conversations/any/v1/chat/completions"))
+    replies.append(http.get("/conversations/any?model=tuned", headers=headers))
+    assert all(reply.is_success and "toy" not in reply.text for reply in replies)
+    error = refusal(http.get("/conversations/any", headers=headers), 409)
+    assert error.message.endswith("['crater', 'tuned'].")
+
+
+def test_a_new_replica_is_ready_once_its_models_are_or_after_a_wait(toy, monkeypatch):
+    def health_with(expected):
+        gateway.parts.models.expected = expected
+        return gateway.http.get("/health").status_code
+
+    loading = [AbsentModel(["moon"], LOADING)]
+    with MemoryGateway(toy) as gateway:
+        monkeypatch.setattr("gateway.serving.models.monotonic", lambda: 0.0)
+        assert health_with(loading) == 503
+        assert generate(gateway, model="toy", prompt="a", max_tokens=1).ids
+        assert health_with([AbsentModel(["moon"], BROKEN)]) == 200
+        assert health_with(loading) == 200
+    with MemoryGateway(toy) as gateway:
+        assert health_with(loading) == 503
+        monkeypatch.setattr("gateway.serving.models.monotonic", lambda: 15.0)
+        assert health_with(loading) == 200
 
 
 def test_an_adapter_cannot_take_another_models_name(gateway):
