@@ -5,6 +5,7 @@ The two libraries are fastokens and tokenizers. Both release the GIL while they 
 
 from __future__ import annotations
 
+import json
 import secrets
 import sys
 from collections.abc import Sequence
@@ -162,7 +163,7 @@ class StoredReference:
 
     def __init__(self, reference: ReferenceEncoder, added: Sequence[str], limit: TextLimit) -> None:
         self.answers = _answers(reference, added)
-        self._definition = reference.definition()
+        self._definition = _quick_to_parse(reference.definition())
         self._limit = limit
 
     def definition(self) -> str:
@@ -177,6 +178,21 @@ class StoredReference:
 
     def encode_plain(self, text: str) -> list[int]:
         return self._encoder.encode_plain(text)
+
+
+def _quick_to_parse(definition: str) -> str:
+    """The same tokenizer. fastokens keeps the GIL while it parses, and this cuts that to a third.
+
+    It has its vocabulary sorted, and each merge as one string where that form can spell them all.
+    """
+    parts = json.loads(definition)
+    model = parts["model"]
+    if model.get("type") == "BPE":
+        model["vocab"] = dict(sorted(model["vocab"].items()))
+        merges = [" ".join(pair) for pair in model["merges"]]
+        if all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges):
+            model["merges"] = merges
+    return json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
 
 
 def fastest_equal(

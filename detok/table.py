@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 DecoderStep = Mapping[str, Any]
@@ -23,7 +24,7 @@ class Table:
     data: list[bytes]
     """The bytes of each id, anywhere but at the start of a text."""
     opening: Callable[[int], bytes] | None
-    """The bytes of an id that opens a text, for pipelines where they differ."""
+    """The bytes of an id that opens a text, for pipelines where they differ. It must pickle."""
     special: frozenset[int]
 
 
@@ -98,9 +99,7 @@ def build_table(
         pieces.update(added)
         for token_id, piece in pieces.items():
             data[token_id] = _word_piece(piece, steps[0], first=False)
-
-        def opening(token_id: int) -> bytes:
-            return _word_piece(pieces[token_id], steps[0], first=True)
+        opening = partial(_first_word_piece, pieces, steps[0])
     elif _is_sentencepiece(steps):
         pieces.update(added)
         replacements = [_replacement(step) for step in steps if step["type"] in _REPLACING]
@@ -113,15 +112,21 @@ def build_table(
                 piece = piece.replace(old, new)
             data[token_id] = piece.encode()
         if any(map(_strips_space, steps)):
-
-            def opening(token_id: int) -> bytes:
-                return data[token_id].removeprefix(b" ")
+            opening = partial(_without_space, data)
     else:
         raise UnsupportedTokenizerError(
             f"The decoder pipeline [{', '.join(kinds) or 'none'}] is not supported. Supported: "
             "ByteLevel, WordPiece, Metaspace, and Replace with ByteFallback, Fuse and Strip."
         )
     return Table(data, opening, frozenset(special))
+
+
+def _first_word_piece(pieces: Mapping[int, str], step: DecoderStep, token_id: int) -> bytes:
+    return _word_piece(pieces[token_id], step, first=True)
+
+
+def _without_space(data: Sequence[bytes], token_id: int) -> bytes:
+    return data[token_id].removeprefix(b" ")
 
 
 def _flatten(decoder: DecoderStep | None) -> list[DecoderStep]:

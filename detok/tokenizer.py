@@ -59,6 +59,8 @@ class Tokenizer:
         """An id for each byte value that has a token to itself."""
         self._limit, self._slow_limit = TextLimit(), TextLimit()
         self._encoder: TextEncoder = ReferenceEncoder(backend, self._slow_limit)
+        self.may_speed_up = True
+        """False once that has been tried, as each try stops other threads for a while."""
         if speed_up:
             self.speed_up()
 
@@ -79,7 +81,8 @@ class Tokenizer:
         `load` does this unless told not to. Other threads may use the tokenizer meanwhile.
         False if only the tokenizers library gives its ids.
         """
-        if isinstance(self._encoder, ReferenceEncoder | StoredReference):
+        if self.may_speed_up and isinstance(self._encoder, ReferenceEncoder | StoredReference):
+            self.may_speed_up = False
             has_every_byte = self.byte_ids.keys() >= _UTF8_BYTES
             self._encoder = fastest_equal(self._encoder, list(self.added_tokens), has_every_byte)
         return not isinstance(self._encoder, ReferenceEncoder | StoredReference)

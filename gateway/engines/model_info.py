@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _QUICK_BYTES = 256 << 10
 _children = threading.Semaphore(2)  # Each takes hundreds of megabytes while it runs.
+_CHILD_WAIT_SECONDS = 60  # Or two that hang would keep every later model out.
 
 CONFIGURABLE = (
     "temperature",
@@ -82,8 +83,12 @@ def load_tokenizer(source: str, options: LoadOptions, *, spares_loop: bool = Fal
     """`spares_loop` is for a thread of a process that is serving. It takes longer."""
     try:
         if spares_loop and ModelFiles.of(source, options).vocabulary_bytes() > _QUICK_BYTES:
-            with _children:
+            has_turn = _children.acquire(timeout=_CHILD_WAIT_SECONDS)
+            try:
                 return load_apart(source, **options)
+            finally:
+                if has_turn:
+                    _children.release()
         return Tokenizer.load(source, speed_up=False, **options)
     except Exception as error:  # The tokenizers library and a model's own code raise any kind.
         raise loading_error(

@@ -14,9 +14,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from time import monotonic
-from weakref import WeakSet
 
-from detok import Tokenizer
 from gateway.http.listening import HttpServer, listen
 from gateway.server.assembly import Gateway
 from gateway.server.clock import run_clock
@@ -100,7 +98,7 @@ class GatewayProcess:
             map_large_buffers()  # Not for a model in this process, whose tensors reuse the heap.
         key = " -H 'Authorization: Bearer YOUR_KEY'" if self._settings.has_keys else ""
         name = models.default.name
-        choice = {"model": name} if len(models) + len(models.expected) > 1 else {}
+        choice = {"model": name} if models.are_several else {}
         body = json.dumps(choice | {"prompt": "The capital of France is", "max_tokens": 16})
         log.info(
             "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
@@ -108,21 +106,20 @@ class GatewayProcess:
         )
         await run_in_thread(return_freed_memory)
         # Not before, as it would hold readiness up by a second, and changes no id.
-        seen = WeakSet[Tokenizer]()
-        await self._speed_up_tokenizers(seen)
+        await self._speed_up_tokenizers()
         settle_memory()
         changes = models.changes
         while self._settings.upstream:
             await asyncio.sleep(1)
-            await self._speed_up_tokenizers(seen)
+            await self._speed_up_tokenizers()
             if changes != (changes := models.changes):
                 gc.collect()  # Loading leaves cycles, which would hold a model that has gone.
                 await run_in_thread(return_freed_memory)
 
-    async def _speed_up_tokenizers(self, seen: WeakSet[Tokenizer]) -> None:
-        for tokenizer in {model.tokenizer for model in self._gateway.models} - set(seen):
-            seen.add(tokenizer)
-            await run_in_thread(tokenizer.speed_up)
+    async def _speed_up_tokenizers(self) -> None:
+        for tokenizer in [model.tokenizer for model in self._gateway.models]:
+            if tokenizer.may_speed_up:
+                await run_in_thread(tokenizer.speed_up)
 
 
 async def serve(settings: Settings, vllm_arguments: Sequence[str]) -> None:
