@@ -126,6 +126,9 @@ class MemoryStore:
             self._heirs.pop(key, None)
             self.replies.stand_alone(key)
 
+    async def forget_heirs(self, keys: Collection[str]) -> None:
+        """There is no other replica."""
+
     async def close(self) -> None:
         self._lists.clear()
 

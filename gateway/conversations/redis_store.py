@@ -155,6 +155,10 @@ class RedisStore:
     def stand_alone(self, keys: Collection[str]) -> None:
         self._lone.add(keys)
 
+    async def forget_heirs(self, keys: Collection[str]) -> None:
+        with self.link.calling():
+            await self.link.redis.delete(*(f"{PREFIX}heir:{key}" for key in keys))
+
     async def close(self) -> None:
         await self.namespaces.close()
         await self.link.close()

@@ -133,7 +133,10 @@ class Store(Protocol):
         """Give one list to `heir`. True if it stays, as `heir` has another with its id."""
 
     def stand_alone(self, keys: Collection[str]) -> None:
-        """These keys are in no team from now on."""
+        """To this replica, these keys are in no team from now on."""
+
+    async def forget_heirs(self, keys: Collection[str]) -> None:
+        """The same for all others. One that never saw a key join cannot know that it has left."""
 
     async def close(self) -> None: ...
 

@@ -8,6 +8,7 @@ import pytest
 from gateway.conversations.memory_store import MemoryStore
 from gateway.conversations.stores import StoreDownError
 from gateway.team import owner_of_team
+from harness.servers import eventually
 from tests.gateway.conversations.client import END, Client, user
 from tests.gateway.conversations.responder import Responder
 from tests.gateway.conversations.stores import *  # noqa: F403
@@ -157,6 +158,24 @@ def test_a_key_that_came_and_went_while_the_store_was_down_is_not_forgotten(star
     assert Client(gateway, "run", "new").shape() == [1]
 
 
+@pytest.mark.parametrize("seconds", [3, 600], ids=["hung", "large"])
+def test_a_slow_store_holds_up_only_the_first_requests_after_a_join(start, monkeypatch, seconds):
+    async def slow(*_):
+        await asyncio.sleep(seconds)
+        raise StoreDownError
+
+    def is_answered_at_once():
+        body = {"input": "a", "previous_response_id": "resp_" + "0" * 32}
+        return gateway.start("/v1/responses", body, key("ann")).is_done
+
+    gateway = start("memory")
+    monkeypatch.setattr(MemoryStore, "hand_over", slow)
+    change_teams(gateway, red=["ann"])
+    assert not is_answered_at_once()
+    gateway.pass_time(5)
+    assert is_answered_at_once()
+
+
 @pytest.mark.tools
 def test_a_replica_that_has_not_heard_yet_works_on_the_same_data(start, shared_redis):
     behind = start(shared_redis.url)
@@ -171,6 +190,18 @@ def test_a_replica_that_has_not_heard_yet_works_on_the_same_data(start, shared_r
     assert not Responder(behind, "bo").has(first)
     time.sleep(0.01)
     assert not Responder(start(shared_redis.url), "ann").has(first)
+
+
+@pytest.mark.tools
+def test_a_key_that_left_loses_its_team_on_a_replica_that_never_saw_it_join(start, shared_redis):
+    behind, ahead = start(shared_redis.url), start(shared_redis.url)
+    time.sleep(0.01)
+    join(ahead, red=["ann", "red"])
+    (secret,) = Responder(ahead, "red").chain("a")
+    assert Responder(behind, "ann").has(secret)
+    change_teams(ahead, red=["red"])
+    eventually(lambda: ahead.settle() or not Responder(behind, "ann").has(secret))
+    assert Responder(ahead, "red").has(secret)
 
 
 @pytest.mark.tools
