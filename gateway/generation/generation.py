@@ -100,12 +100,13 @@ class Generation:
     def billable(self, usage: Usage) -> Usage:
         """What its team owes for a reply with this `usage`, once it has ended. It may be nothing.
 
-        The ids of `resume_from` are left out, as the request that sampled them has paid for them.
+        The ids of `resume_from` are billed as prompt, which they are to an engine. If they were
+        free, a client could send its whole prompt that way.
         """
         if not self._is_billable:
             return {}
         if resumed := len(self.job.resume_from):
-            own = usage_of(self.job.prompt_tokens, self._output_at_end, None)
+            own = usage_of(self.job.given_tokens, self._output_at_end, None)
             return usage | own | {"resumed_tokens": resumed}
         return usage
 
@@ -116,7 +117,7 @@ class Generation:
 
     def _progress(self) -> tuple[int, int]:
         output = self._count_output() if self._open else self._output_at_end
-        return (self.job.prompt_tokens if output else 0), output
+        return (self.job.given_tokens if output else 0), output
 
     def _count_output(self) -> int:
         known = len(self.job.resume_from)

@@ -43,7 +43,7 @@ class Job:
     while_held: Callable[[], Coroutine[Any, Any, None]] | None = None
     """Runs for as long as the scheduler holds any of its choices, and is then cancelled."""
     on_end: Callable[[int | None], None] | None = None
-    """Hears how many ids were sampled, or None if no engine worked on it to any purpose."""
+    """Hears how many ids were sampled, or None if not even its prompt is owed."""
     needs_logprobs: bool = True
     """False if no client asked for them, so that an engine may leave them out."""
     wants_masks: bool = False
@@ -54,6 +54,11 @@ class Job:
     """The logprobs of prompt ids and of their alternatives, over all the choices."""
     extra_bytes: int = 0
     """Of the routed experts and sampling masks that have come since the budget last counted any."""
+
+    @property
+    def given_tokens(self) -> int:
+        """The ids that its client sent, all of which rates and bills count as prompt."""
+        return self.prompt_tokens + len(self.resume_from)
 
     @property
     def memory(self) -> int:

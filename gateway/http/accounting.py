@@ -34,7 +34,7 @@ class Accounting:
 
     def account(self, exchange: Exchange) -> None:
         if exchange.charge:  # If its generation never started, it is still open.
-            exchange.charge.settle(None)
+            exchange.charge.give_back()
         if exchange.outcome not in _WITHOUT_FAULT and not self._ledger.is_followed(exchange):
             exchange.usage = {}  # An error is all that its client got.
         line = _line(exchange, exchange.id, exchange.outcome, exchange.arrived)

@@ -238,7 +238,7 @@ class Link:
             self._submit(their_id, job)
         finally:
             if their_id not in self._running:
-                charge.settle(None)
+                charge.give_back()
 
     def _submit(self, their_id: str, job: Job) -> None:
         """Deltas pass as they are. Text, stops, holding and failover are the other gateway's."""

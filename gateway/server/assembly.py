@@ -105,6 +105,8 @@ class Gateway:
         weights = self.host.team_weights
         weights.clear()
         weights |= {owner: team.weight for owner, team in teams.items() if team.weight != 1}
+        if any(team.has_rates for team in teams.values()):
+            self.rates.counting.connect()
         self.conversations.joining.follow(self.keyring.members, self.keyring.lone)
 
     def make_app(self) -> FastAPI:

@@ -6,7 +6,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -20,8 +20,10 @@ from gateway.keys.keyring import Keyring
 from gateway.serving.models import Models
 from gateway.serving.rates.limits import RateLimits
 from gateway.serving.request_log import RequestLog
-from gateway.serving.served_model import ServedModel
-from gateway.team import ANYONE, Team
+from gateway.team import ANYONE
+
+MAX_ACCOUNTS_AT_ZERO = 1000
+"""Each costs four series in every scrape, although most teams never use most models."""
 
 _BY_MODEL = ("model",)
 _BY_ENGINE = ("model", "engine")
@@ -136,11 +138,17 @@ class Metrics:
     def _accounts(self) -> Mapping[Account, Totals]:
         """An account shows as 0 before its first use, or `increase()` would miss that use."""
         accounts, unused = self._counters.ledger.read(), Totals()
-        for team in self._keyring.teams.values() if self._keyring.is_required else [ANYONE]:
-            for model in self._models:
-                if _may_use(team, model):
-                    accounts.setdefault((team.name, model.name), unused)
+        for account in islice(self._possible_accounts(), MAX_ACCOUNTS_AT_ZERO):
+            accounts.setdefault(account, unused)
         return accounts
+
+    def _possible_accounts(self) -> Iterator[Account]:
+        """In the order of the teams' file, and then of the keys that stand alone."""
+        names = {model.name: {*model.info.names, *model.pool.adapters} for model in self._models}
+        for team in self._keyring.teams.values() if self._keyring.is_required else [ANYONE]:
+            for model, all_names in names.items():
+                if team.models is None or not all_names.isdisjoint(team.models):
+                    yield team.name, model
 
     def _scheduling(self) -> Iterator[Metric]:
         figures = {(model.name,): model.dispatcher.figures() for model in self._models}
@@ -182,11 +190,6 @@ class Metrics:
         for field, description in _SCHEDULER.items():
             values = {key: stats[field] for key, e in ready.items() if (stats := e.stats())}
             yield _gauge(f"engine_{field}", description, _BY_ENGINE, values)
-
-
-def _may_use(team: Team, model: ServedModel) -> bool:
-    names = *model.info.names, *model.pool.adapters
-    return team.models is None or not team.models.isdisjoint(names)
 
 
 def _by_result(name: str, description: str, counts: Mapping[str, int]) -> Metric:

@@ -47,4 +47,4 @@ for position, entry in ipairs(cjson.decode(ARGV[1])) do
   replies[position] = {fits, state.used[1], state.used[2]}
 end
 
-return cjson.encode(replies)
+return #replies > 0 and cjson.encode(replies) or '[]' -- cjson writes an empty table as {}.

@@ -18,7 +18,10 @@ from gateway.serving.rates.entries import Entry, Result, SharedAllowances
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 1
-"""The longest that a call may take. It is what the first requests of an outage wait."""
+"""The longest that a call may take. It is what the first requests of an outage wait.
+
+Connecting, which may need DNS, TLS and the script, has only the longer limits of `RedisLink`.
+"""
 RETRY_SECONDS = 0.5
 _ENTRIES_AT_ONCE = 256
 
@@ -37,21 +40,28 @@ class Counting:
         """Those that have changed while the store was lost."""
         self._task: asyncio.Task[None] | None = None
 
+    def connect(self) -> None:
+        """Reach the store before a request needs it."""
+        if self._store and self._task is None:
+            self._task = asyncio.create_task(self._run(self._store, is_first=True))
+
     def add(self, entry: Entry, listener: Listener) -> None:
         """With no store to ask, `listener` is called before this returns."""
         if self._store is None or self.has_lost_store:
             self._apply_alone(entry, listener)
             return
         self._waiting.append((entry, listener))
-        if self._task is None or self._task.done():
+        if self._task is None:
+            self.connect()
+        elif self._task.done():
             self._task = asyncio.create_task(self._run(self._store))
 
     async def close(self) -> None:
         """The output of the last streams is still charged, if the store answers."""
         if self._task:
             await asyncio.wait([self._task], timeout=0 if self.has_lost_store else ANSWER_SECONDS)
-            self._task.cancel()
-            await asyncio.wait([self._task])
+            while self._task.cancel():  # `wait_for`, in Redis's library, can swallow one.
+                await asyncio.wait([self._task], timeout=RETRY_SECONDS)
         if self._store:
             await self._store.close()
 
@@ -60,8 +70,13 @@ class Counting:
         self._untold.add(entry.allowance)
         listener(entry.apply_alone())
 
-    async def _run(self, store: SharedAllowances) -> None:
+    async def _run(self, store: SharedAllowances, *, is_first: bool = False) -> None:
         waiting = self._waiting
+        if is_first:
+            try:
+                await store.apply([])
+            except Exception as error:
+                await self._do_without(store, error)
         while waiting:
             batch = [waiting.popleft() for _ in range(min(len(waiting), _ENTRIES_AT_ONCE))]
             try:
@@ -88,7 +103,7 @@ class Counting:
         while self.has_lost_store:
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(Exception):
-                await store.connect()  # This may take longer than a call.
+                await store.apply([])  # To connect.
                 await _call(store, [Entry(allowance, 0, 0) for allowance in self._untold])
                 self.has_lost_store = False
         self._untold.clear()

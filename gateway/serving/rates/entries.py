@@ -38,9 +38,7 @@ class Result(NamedTuple):
 class SharedAllowances(Protocol):
     """The allowances that all replicas count in. A call raises if the store fails."""
 
-    async def connect(self) -> None: ...
-
     async def apply(self, entries: Sequence[Entry]) -> list[Result]:
-        """In order, with no other replica's entry between them."""
+        """In order, with no other replica's entry between them. There may be none."""
 
     async def close(self) -> None: ...

@@ -55,34 +55,39 @@ class Charge:
             await self._pending
         except asyncio.CancelledError:
             if self.headers:  # Or it is given back when the decision comes.
-                self.settle(None)
+                self.give_back()
             raise
         if self._refusal:
             refusal, self._refusal = self._refusal, None
             raise refusal
 
     def settle(self, output_tokens: int | None) -> None:
-        """Add the output. None gives everything back. Only the first call counts."""
-        taken, was_open, self._is_open = self._entry, self._is_open, False
-        if was_open and output_tokens is None:
-            self._add(Entry(taken.allowance, -taken.requests, -taken.tokens))
-        elif was_open and output_tokens and taken.allowance.tokens.limit:
-            self._add(Entry(taken.allowance, 0, output_tokens))
+        """Add the output. None gives the prompt back.
+
+        The request still counts, or nothing would limit those that engines refuse or break on.
+        """
+        self._close(0, -self._entry.tokens if output_tokens is None else output_tokens)
+
+    def give_back(self) -> None:
+        """For a request that never started. It does nothing to one that is settled."""
+        self._close(-1, -self._entry.tokens)
 
     async def settled(self) -> None:
         """Return once every replica would see what `settle` added."""
         await self._pending
 
-    def _add(self, entry: Entry) -> None:
-        self._pending = asyncio.get_running_loop().create_future()
-        self._counting.add(entry, self._wake)
+    def _close(self, requests: int, tokens: int) -> None:
+        allowance, was_open, self._is_open = self._entry.allowance, self._is_open, False
+        if was_open and (requests or (tokens and allowance.tokens.limit)):
+            self._pending = asyncio.get_running_loop().create_future()
+            self._counting.add(Entry(allowance, requests, tokens), self._wake)
 
     def _on_decision(self, is_taken: bool) -> None:
         allowance = self._entry.allowance
         if not is_taken:
             self._refusal = _too_soon(allowance, self._entry.tokens)
         elif self._pending.cancelled():
-            self.settle(None)
+            self.give_back()
             return
         else:
             self.headers = allowance.headers()
@@ -112,8 +117,8 @@ class RateLimits:
                 raise _too_soon(allowance, min(body_bytes, allowance.tokens.limit))
 
     async def admit(self, team: Team, job: Job) -> Charge:
-        """Charge a request and its prompt, or raise. The caller must `settle` the result."""
-        allowance, tokens = self._allowance_of(team), job.prompt_tokens + len(job.resume_from)
+        """Charge a request and its prompt, or raise. The result must be settled or given back."""
+        allowance, tokens = self._allowance_of(team), job.given_tokens
         if 0 < (limit := allowance.tokens.limit) < tokens:
             message = (
                 f"The prompt has {tokens} tokens, and this team may use {limit} a minute. "

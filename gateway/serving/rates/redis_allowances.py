@@ -26,9 +26,6 @@ class RedisAllowances:
         script = resources.files(__package__).joinpath("allowance.lua").read_text()
         self._script = self._redis.register_script(script)
 
-    async def connect(self) -> None:
-        await self._redis.ping()
-
     async def apply(self, entries: Sequence[Entry]) -> list[Result]:
         keys = [_PREFIX + entry.allowance.owner for entry in entries]
         reply = await self._script(keys, [msgspec.json.encode(list(map(_row, entries)))])

@@ -56,7 +56,7 @@ def run(_server, store, monkeypatch):
 async def admit(replica, team=TEAM, tokens=1):
     """The charge, or None."""
     try:
-        return await replica.admit(team, SimpleNamespace(prompt_tokens=tokens, resume_from=()))
+        return await replica.admit(team, SimpleNamespace(given_tokens=tokens))
     except OverRateError:
         return None
 
@@ -90,9 +90,9 @@ def test_redis_follows_the_rules_of_a_replica_alone(run, monkeypatch):
         decisions = set()
         for _ in range(300):
             if running and rng.random() < 0.45:
-                output = rng.choice([None, None, None, rng.randrange(30)])
+                output = rng.choice([None, "refused", "refused", rng.randrange(30)])
                 for charge in running.pop(rng.randrange(len(running))):
-                    charge.settle(output)
+                    charge.give_back() if output == "refused" else charge.settle(output)
                 continue
             if not decisions or rng.random() < 0.2:
                 team = replace(
@@ -124,7 +124,7 @@ def test_output_and_refunds_reach_the_other_replica(run):
         charge.settle(DAY_OF_TOKENS)
         await charge.settled()
         with pytest.raises(OverRateError) as caught:
-            await one.admit(team, SimpleNamespace(prompt_tokens=1, resume_from=()))
+            await one.admit(team, SimpleNamespace(given_tokens=1))
         assert int(caught.value.headers["retry-after"]) == pytest.approx(86_460, abs=61)
 
     run(scenario)
@@ -166,6 +166,23 @@ def test_each_replica_enforces_alone_until_the_store_returns(run, _server, monke
                 _server.signal_all(signal.SIGCONT) if fault == "hung" else _server.start()
         await back_with_the_store(one)
         assert not await admit(other)
+
+    run(scenario)
+
+
+def test_a_slow_first_connection_is_no_outage(run, monkeypatch):
+    async def scenario(one, _):
+        store, apply = one.counting._store, one.counting._store.apply
+
+        async def connect_slowly(entries):
+            store.apply = apply
+            await asyncio.sleep(0.02)
+            monkeypatch.setattr(counting, "ANSWER_SECONDS", 60)
+            return await apply(entries)
+
+        store.apply = connect_slowly
+        monkeypatch.setattr(counting, "ANSWER_SECONDS", 0.001)
+        assert await admit(one) and not one.counting.has_lost_store
 
     run(scenario)
 

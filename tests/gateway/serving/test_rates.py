@@ -136,12 +136,12 @@ def test_a_background_response_is_charged(gateway):
 
 
 @pytest.mark.parametrize("script", [[BREAK], [REFUSE]])
-def test_a_request_that_fails_with_no_output_is_given_back(gateway, engine, script):
-    limit(gateway, requests_per_minute=1, tokens_per_minute=10)
+def test_a_failure_with_no_output_costs_a_request_and_no_tokens(gateway, engine, script):
+    limit(gateway, requests_per_minute=2, tokens_per_minute=10)
     engine.script = script
-    assert ask(gateway).status_code in (400, 502)
-    engine.script = [7]
-    assert ask(gateway).status_code == 200
+    assert {ask(gateway).status_code for _ in range(2)} <= {400, 502}
+    refused = ask(gateway)
+    assert (refused.status_code, rates_in(refused)["remaining-tokens"]) == (429, "10")
 
 
 def test_a_request_that_finds_no_stream_free_is_given_back(gateway, engine):

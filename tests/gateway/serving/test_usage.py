@@ -12,14 +12,17 @@ import pytest
 from gateway.engines.base import Delta, EngineRequest, Sampling
 from gateway.engines.link_messages import PATH, VERSION
 from gateway.serving import request_log
+from gateway.serving.metrics import MAX_ACCOUNTS_AT_ZERO
 from harness.scripted import HANG
 from tests.support.memory_engine import BREAK, FULL, REFUSE, chained
 from tests.support.memory_gateway import MemoryGateway
 from tests.support.one_at_a_time import one_at_a_time
+from tests.support.teams import write_teams
 from tests.support.usage import KINDS, capture_log, counted, logged, samples
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 TEAMS = {key: f"key-{sha256(key.encode()).hexdigest()[:8]}" for key in ("red", "blue")}
+SHORT = {"prompt": [5], "max_tokens": 1}
 RED = {"x-api-key": "red"}
 
 
@@ -108,10 +111,11 @@ def test_an_error_status_is_never_billed(gateway, engine, script, stream):
     assert not gateway.gained()
 
 
-def test_resumed_ids_are_not_billed_again(gateway):
+def test_resumed_ids_are_billed_as_prompt(gateway):
     reply = start(gateway, resume_from=[7, 8], max_tokens=5, stream=False).finish()
     assert reply.json()["usage"]["completion_tokens"] == 5
-    assert gateway.lines[0].items() >= {"completion_tokens": 3, "resumed_tokens": 2}.items()
+    assert (bill(gateway.lines[0]), gateway.lines[0]["resumed_tokens"]) == ((5, None, 3), 2)
+    assert gateway.lines[0]["total_tokens"] == reply.json()["usage"]["total_tokens"]
 
 
 def test_a_resumable_stream_is_billed_for_what_came_after_its_client_left(gateway, engine):
@@ -139,6 +143,14 @@ def test_each_request_on_a_link_is_billed_to_the_team_of_its_key(gateway, engine
 def test_an_account_starts_at_zero(new_gateway):
     (sample,) = samples(new_gateway(), "tokenwire_billed_requests_total")
     assert (sample.labels, sample.value) == ({"team": "", "model": "toy"}, 0)
+
+
+def test_a_scrape_does_not_grow_with_teams_that_use_nothing(toy, tmp_path):
+    keys = [f"key{number}" for number in range(3000)]
+    with MemoryGateway(toy, api_key=keys, teams=write_teams(tmp_path / "t", red=["r"])) as gateway:
+        gateway.http.post("/v1/generate", json=SHORT, headers={"x-api-key": keys[-1]})
+        accounts = gateway.call(gateway.parts.metrics.snapshot).accounts
+    assert ("red", "toy") in accounts and len(accounts) == MAX_ACCOUNTS_AT_ZERO + 1
 
 
 def test_lost_lines_are_counted_and_a_users_text_stays_on_its_line(monkeypatch):
