@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,13 @@ _LOOK_SECONDS = 1
 class _Tables:
     """One version of the keys. It is made in a thread, and takes effect whole."""
 
-    def __init__(self, lone_keys: Iterable[str], teams: Sequence[Team]) -> None:
+    def __init__(
+        self, lone_keys: Iterable[str], teams: Sequence[Team], spellings: Mapping[str, str]
+    ) -> None:
         self.members = {digest: team for team in teams for digest in team.keys}
+        for listed in [digest for digest in self.members if digest in spellings]:
+            self.members.setdefault(spellings[listed], self.members.pop(listed))
+        lone_keys = (spellings.get(key, key) for key in lone_keys)
         self.lone = {key: Team.of_key(key) for key in lone_keys if key not in self.members}
         self.by_owner = {team.owner: team for team in (*teams, *self.lone.values())}
         self.by_name = {team.name: team for team in self.by_owner.values()}
@@ -51,6 +56,8 @@ class Keyring:
         """Requests need a key. That never changes, even if no key is left."""
         self.watchers: list[Callable[[], None]] = []
         """Each is called after a change."""
+        self._spellings: dict[str, str] = {}
+        """What `_respell` has learned, so that no change to a file has those keys join anew."""
         self._tables = self._make_tables()
         self._warn_if_empty()
 
@@ -114,7 +121,7 @@ class Keyring:
 
         What the key has stored lies under the true one.
         """
-        tables = self._tables
+        tables, self._spellings[listed] = self._tables, digest
         if team := tables.members.pop(listed, None):
             tables.members[digest] = team
         else:
@@ -136,7 +143,7 @@ class Keyring:
     def _make_tables(self) -> _Tables:
         from_file = self._key_file.value if self._key_file else []
         teams = self._teams_file.value if self._teams_file else []
-        return _Tables([*self._fixed, *from_file], teams)
+        return _Tables([*self._fixed, *from_file], teams, self._spellings)
 
     def _warn_if_empty(self) -> None:
         if self.is_required and not (self._tables.members or self._tables.lone):

@@ -143,6 +143,9 @@ def test_a_key_that_is_listed_by_the_digest_of_its_line_brings_its_belongings(st
     (response,) = Responder(gateway, "ann").chain("a")
     join(gateway, red=["red", "sha256:" + digest("ann\n")])
     assert Responder(gateway, "ann").has(response) and Responder(gateway, "red").has(response)
+    change_teams(gateway, red=["sha256:" + digest("ann\n")])
+    keyring = gateway.parts.keyring
+    assert ([*keyring.members], [*keyring.lone]) == ([digest("ann")], [digest("bo")])
 
 
 def test_a_key_that_came_and_went_while_the_store_was_down_is_not_forgotten(start, monkeypatch):
