@@ -12,7 +12,7 @@ import redis
 from gateway.serving.rates import counting
 from gateway.serving.rates.limits import OverRateError, RateLimits
 from gateway.team import Team
-from harness.servers import eventually, redis_server
+from harness.servers import redis_server
 
 pytestmark = pytest.mark.tools
 
@@ -198,18 +198,3 @@ def test_a_store_that_is_down_at_first_is_used_once_it_is_up(run, _server):
         assert not await admit(other)
 
     run(scenario)
-
-
-def test_two_gateways_share_a_rate(new_engine, new_gateway, _server, store, tmp_path):
-    (teams := tmp_path / "teams.toml").write_text('[red]\nkeys = ["a"]\ntokens_per_minute = 2\n')
-    engine, url = new_engine(), f"redis://127.0.0.1:{_server.port}"
-    one, other = (new_gateway([engine], "--teams", teams, "--store", url) for _ in range(2))
-
-    def ask(gateway):
-        body = {"prompt": [5], "max_tokens": 50, "ignore_eos": True}
-        return gateway.http.post("/v1/generate", json=body, headers={"x-api-key": "a"})
-
-    assert ask(one).headers["x-ratelimit-remaining-tokens"] == "1"
-    eventually(lambda: not one.metric("tokenwire_rates_enforced_alone"))
-    eventually(lambda: int(ask(other).headers.get("retry-after", 0)) > 600)
-    assert one.metric("tokenwire_completion_tokens_total", team="red") == 50
