@@ -1,67 +1,23 @@
-"""What traces cost the gateway: CPU for a request and for a token, and stalls of its event loop.
-
-Two gateways, one with traces and one without, take turns over the same scripted engine.
-"""
+"""How long the export of a whole batch of spans stalls the event loop."""
 
 import argparse
 import asyncio
 import os
-import statistics
 import sys
 import time
 from itertools import pairwise
 from unittest import mock
 
-import psutil
 import uvloop
 
-from benchmarks.load import run_all, table
-from detok import Tokenizer
 from gateway.engines.base import Sampling
 from gateway.tracing.context import NO_TRACE
 from gateway.tracing.startup import start_export
-from harness.scripted import ScriptedVllm
-from harness.servers import MODEL, PATIENT, eventually, tokenwire
+from harness.servers import MODEL
 from tests.support.otlp import Collector
 
-SHORT_REQUESTS = 1024
-STREAMS, TOKENS = 32, 1000
 BATCH = 512
 """The SDK exports this many spans at once."""
-
-
-def cpu_for(gateway, collector, count, tokens):
-    """Seconds, with the export of the spans if the gateway has a `collector`."""
-    process, body = psutil.Process(gateway.process.pid), {"prompt": [5], "max_tokens": tokens}
-    before = sum(process.cpu_times()[:2])
-    uvloop.run(run_all(gateway.port, "/v1/generate", [body] * count, STREAMS))
-    if collector:
-        eventually(lambda: len(collector.spans) >= count)
-        collector.spans.clear()
-    return sum(process.cpu_times()[:2]) - before
-
-
-def cpu_rows(collector, rounds):
-    env = collector.env | {"OTEL_BSP_SCHEDULE_DELAY": "1000"}
-    with (
-        ScriptedVllm(MODEL, Tokenizer.load(MODEL)) as engine,
-        tokenwire("--upstream", engine.url, *PATIENT) as off,
-        tokenwire("--upstream", engine.url, *PATIENT, env=env) as on,
-    ):
-        ways = {"off": (off.ready(), None), "on": (on.ready(), collector)}
-        figures = {name: [] for name in ways}
-        for _ in range(rounds + 1):
-            for name, way in ways.items():
-                request = cpu_for(*way, SHORT_REQUESTS, 1) / SHORT_REQUESTS
-                token = (cpu_for(*way, STREAMS, TOKENS) / STREAMS - request) / TOKENS
-                figures[name].append((request, token))
-    return [
-        [
-            name,
-            *(f"{statistics.median(column) * 1e6:.1f}" for column in zip(*rows[1:], strict=True)),
-        ]
-        for name, rows in figures.items()
-    ]
 
 
 async def longest_stall(url):
@@ -88,7 +44,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with Collector() as collector:
-        table(["Traces", "µs a short request", "µs a token"], cpu_rows(collector, rounds))
         collector.status = 204  # Unread, as its thread shares our interpreter.
         sys.setswitchinterval(0.0005)  # As the gateway does.
         stalls = [uvloop.run(longest_stall(collector.url)) * 1000 for _ in range(rounds)]
