@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import resource
+import shlex
 import signal
 import socket
 import sys
@@ -101,8 +102,8 @@ class GatewayProcess:
         choice = {"model": name} if models.are_several else {}
         body = json.dumps(choice | {"prompt": "The capital of France is", "max_tokens": 16})
         log.info(
-            "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d '%s'\n",
-            *(name, url, url, key, body),
+            "Serving %s. Open %s in a browser, or paste:\n\n  curl -N %s/v1/generate%s -d %s\n",
+            *(name, url, url, key, shlex.quote(body)),
         )
         await run_in_thread(return_freed_memory)
         # Not before, as it would hold readiness up by a second, and changes no id.
