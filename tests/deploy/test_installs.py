@@ -58,7 +58,7 @@ def test_the_gateway_image(tmp_path, new_engine, toy, toy_folder, stack):
     root = Path(run(*buildah, "mount", "gateway"))
     size = int(run("du", "-sb", root).split()[0])
     print(f"The image holds {size / 1e6:.0f} MB.")
-    assert size < 400e6  # Its base is about 50 MB less than Python's slim image.
+    assert size < 400e6  # Its base is smaller than Python's slim image.
 
     shutil.copytree(toy_folder, root / "model").chmod(0o755)
     inside = (*buildah, "run", "--isolation", "chroot", "gateway", "--")
