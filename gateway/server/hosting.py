@@ -23,7 +23,7 @@ from gateway.serving.health import HealthChecks
 from gateway.serving.model_options import ModelOptions, read_model_options
 from gateway.serving.models import Models
 from gateway.serving.roster import WantedModels
-from gateway.serving.served_model import ServedModel
+from gateway.serving.served_model import NO_CHAT_TEMPLATE, ServedModel
 from gateway.serving.startup import OwnEngineOptions, run_own_engine
 from gateway.serving.upstreams import UpstreamOptions, Upstreams
 from gateway.serving.weights.board import Board, Wanted
@@ -112,8 +112,6 @@ class ModelHost:
         Call the result once the engine has told the rest.
         """
         dialect = Dialect.load(tokenizer, options.chat_template, options.reply_format)
-        if dialect is None:
-            log.warning("The model has no chat template. To chat, give one with --chat-template.")
         return partial(self._add_model, tokenizer, dialect, options)
 
     def add_model(self, pool: Pool, info: ModelInfo, tokenizer: Tokenizer) -> None:
@@ -156,6 +154,8 @@ class ModelHost:
         served.conversation_namespace = options.conversation_namespace
         self.models.add(served)
         log.info("The model %s has loaded.", served.name)
+        if dialect is None:
+            log.warning("%s %s", served.name, NO_CHAT_TEMPLATE)
         return served
 
     def _make_board(self, model_name: str) -> Board:

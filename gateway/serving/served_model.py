@@ -21,6 +21,9 @@ from gateway.serving.names import allowed_names
 from gateway.serving.weights.operations import Operations
 from gateway.threads import run_sized
 
+NO_CHAT_TEMPLATE = (
+    "has no chat template. Give it one with --chat-template or, among several models, in --models."
+)
 _CACHE_KEY_ENDS = 256
 
 
@@ -74,8 +77,7 @@ class ServedModel:
 
     def require_dialect(self) -> Dialect:
         if self.dialect is None:
-            message = "This model has no chat template. Start the server with --chat-template."
-            raise BadRequestError(message, "messages")
+            raise BadRequestError(f"This model {NO_CHAT_TEMPLATE}", "messages")
         return self.dialect
 
     def plan(
